@@ -1,0 +1,117 @@
+// pdxfer._native: plans, the CPU executor and the block ledger. See _native.pyi.
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "cpu/cpu_executor.h"
+#include "ledger.h"
+#include "python_plan.h"
+
+namespace pdxfer {
+namespace {
+
+using namespace nb::literals;
+
+nb::ndarray<nb::numpy, int64_t> to_numpy(std::vector<int64_t> values,
+                                         std::initializer_list<size_t> shape) {
+  auto* kept = new std::vector<int64_t>(std::move(values));
+  kept->reserve(1);  // an empty array needs an address too
+  nb::capsule owner(kept, [](void* p) noexcept { delete static_cast<std::vector<int64_t>*>(p); });
+  return {kept->data(), shape, owner};
+}
+
+BlockTable table_of(const AnyIds& ids, int64_t block_size, int64_t end) {
+  const bool narrow = ids.dtype() == nb::dtype<int32_t>();
+  if (!narrow && ids.dtype() != nb::dtype<int64_t>()) {
+    throw std::invalid_argument("block ids must be int32 or int64");
+  }
+  if (block_size < 1 || int64_t(ids.size()) * block_size < end) {
+    throw std::invalid_argument("the block ids do not cover the tokens");
+  }
+  return {ids.data(), block_size, 0, narrow};
+}
+
+void make_plan(OwnedPlan* self, TensorRows rows, AnyIds src_ids, int64_t src_block_size,
+               AnyIds dst_ids, int64_t dst_block_size, int64_t start, int64_t end,
+               nb::object memory) {
+  if (start < 0 || start > end) throw std::invalid_argument("the token range is reversed");
+  const CopyPlan plan{as_span(rows), table_of(src_ids, src_block_size, end),
+                      table_of(dst_ids, dst_block_size, end), start, end};
+  for (const TensorCopy& tensor : plan.tensors) {
+    if (tensor.heads < 1 || tensor.row_bytes < 1) throw std::invalid_argument("a tensor is empty");
+  }
+  new (self) OwnedPlan{rows, src_ids, dst_ids, memory, plan};
+}
+
+void bind_plan(nb::module_& module) {
+  nb::class_<OwnedPlan>(module, "CopyPlan")
+      .def("__init__", make_plan)
+      .def_prop_ro("bytes", [](const OwnedPlan& self) { return self.plan.bytes(); })
+      .def("count_runs",
+           [](const OwnedPlan& self) {
+             int64_t count = 0;
+             for_each_run(self.on_host(), [&](const Run&) { ++count; });
+             return count;
+           })
+      .def("runs", [](const OwnedPlan& self) {
+        std::vector<int64_t> runs;
+        for_each_run(self.on_host(), [&](const Run& run) {
+          runs.insert(runs.end(), {int64_t(run.src), int64_t(run.dst), run.bytes});
+        });
+        const size_t count = runs.size() / 3;
+        return to_numpy(std::move(runs), {count, 3});
+      });
+}
+
+void bind_executors(nb::module_& module) {
+  nb::class_<Executor>(module, "Executor");
+  nb::class_<CpuExecutor, Executor>(module, "CpuExecutor")
+      .def(nb::init<int, const std::string&>(), "threads"_a, "simd"_a = "")
+      .def(
+          "run",
+          [](CpuExecutor& self, const OwnedPlan& plan, bool streaming) {
+            self.submit({&plan.on_host(), 1}, streaming ? Reuse::later : Reuse::soon);
+          },
+          "plan"_a, "streaming"_a = true, nb::call_guard<nb::gil_scoped_release>());
+  module.def("simd_levels", [] {
+    std::vector<std::string> names;
+    for (const SimdLevel& level : simd_levels()) names.push_back(level.name);
+    return names;
+  });
+}
+
+std::span<const int64_t> in_range(const Ledger& ledger, const HostIds& ids) {
+  for (int64_t id : as_span(ids)) {
+    if (id < 0 || id >= ledger.size()) throw std::out_of_range("a block id is outside the pool");
+  }
+  return as_span(ids);
+}
+
+// These keep the GIL, which is the ledger's lock.
+void bind_ledger(nb::module_& module) {
+  nb::class_<Ledger>(module, "Ledger")
+      .def(nb::init<int64_t>())
+      .def_prop_ro("free", &Ledger::free)
+      .def("take",
+           [](Ledger& self, size_t count, Ledger::Claim claim) -> nb::object {
+             if (count > size_t(self.free())) return nb::none();
+             std::vector<int64_t> ids(count);
+             self.take(ids, claim);
+             return to_numpy(std::move(ids), {count}).cast();
+           })
+      .def("add", [](Ledger& self, const HostIds& ids,
+                     Ledger::Claim claim) { return self.add(in_range(self, ids), claim); })
+      .def("remove", [](Ledger& self, const HostIds& ids, Ledger::Claim claim) {
+        return self.remove(in_range(self, ids), claim);
+      });
+}
+
+}  // namespace
+}  // namespace pdxfer
+
+NB_MODULE(_native, module) {
+  // Daemon threads may hold objects at exit, which is no leak.
+  nanobind::set_leak_warnings(false);
+  pdxfer::bind_plan(module);
+  pdxfer::bind_executors(module);
+  pdxfer::bind_ledger(module);
+}

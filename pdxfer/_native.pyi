@@ -1,0 +1,53 @@
+"""Plans, the CPU executor and the block ledger."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+_Ids = NDArray[np.int64] | NDArray[np.int32] | torch.Tensor
+
+class CopyPlan:
+    """Made by `planner.Pairing.plan`, which checks the block ids."""
+
+    def __init__(
+        self,
+        rows: NDArray[np.int64],
+        src_ids: _Ids,
+        src_block_size: int,
+        dst_ids: _Ids,
+        dst_block_size: int,
+        start: int,
+        end: int,
+        memory: object,
+        /,
+    ) -> None: ...
+    @property
+    def bytes(self) -> int: ...
+    def count_runs(self) -> int: ...
+    def runs(self) -> NDArray[np.int64]:
+        """A row of source address, destination address and bytes for each contiguous run."""
+
+class Executor: ...
+
+class CpuExecutor(Executor):
+    def __init__(self, threads: int, simd: str = "") -> None: ...
+    def run(self, plan: CopyPlan, streaming: bool = True) -> None:
+        """Copies without the GIL. Streaming stores bypass the processor's cache."""
+
+def simd_levels() -> list[str]:
+    """Those that this processor has, best first."""
+
+class Ledger:
+    """The claims on each block, a bit for each. Every call is atomic."""
+
+    def __init__(self, blocks: int, /) -> None: ...
+    @property
+    def free(self) -> int: ...
+    def take(self, count: int, claim: int, /) -> NDArray[np.int64] | None:
+        """Claims the lowest free blocks, or returns None if there are too few."""
+
+    def add(self, ids: NDArray[np.int64], claim: int, /) -> int:
+        """Returns -1, or a block that has the claim already, and then changes nothing."""
+
+    def remove(self, ids: NDArray[np.int64], claim: int, /) -> int:
+        """Returns -1, or a block that lacks the claim, and then changes nothing."""

@@ -1,0 +1,1 @@
+"""What is stored: specs, pools, and the planner that copies between them."""

@@ -1,0 +1,29 @@
+"""The `pdxfer` command."""
+
+import logging
+import sys
+
+import typer
+from rich.console import Console
+
+from pdxfer.errors import PdxferError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def _options(
+    verbose: bool = typer.Option(False, "--verbose", "-v", help="Log what pdxfer does."),
+) -> None:
+    """Move LLM KV caches from prefill to decode."""
+    logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
+    logging.getLogger("pdxfer").setLevel(logging.INFO if verbose else logging.WARNING)
+
+
+def main() -> None:
+    try:
+        app()
+    except PdxferError as error:
+        message = f"{type(error).__name__}: {error}"
+        Console(stderr=True).print(message, style="red", markup=False, soft_wrap=True)
+        sys.exit(1)

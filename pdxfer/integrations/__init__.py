@@ -1,0 +1,1 @@
+"""Thin adapters to engines. Each imports its engine, so import only the one that you use."""
