@@ -34,4 +34,4 @@ $(VENV)/.built: $(VENV)/.installed setup.py $(NATIVE)
 	touch $@
 
 clean:
-	rm -rf build dist *.egg-info pdxfer/*.so $(VENV)
+	rm -rf build dist *.egg-info pdxfer/*.so pdxfer/*/*.so $(VENV)

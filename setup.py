@@ -61,6 +61,14 @@ class Build(build_ext):
 setup(
     ext_modules=[
         module("_native", files("*.cpp", "cpu/*.cpp")),
+        module(
+            "transport._ucx",
+            files("ucx/*.cpp", "transfer/*.cpp"),
+            flags=("-isystem", str(UCX / "include")),
+            # No rpath: transport/library.py chooses a UCX and loads it first.
+            library_dirs=[str(UCX / "lib")],
+            libraries=["ucp", "ucs"],
+        ),
     ],
     cmdclass={"build_ext": Build},
 )

@@ -1,5 +1,8 @@
 """Move LLM KV caches from prefill to decode, and keep them in host memory and storage."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from pdxfer.cache.pool import KVPool
 from pdxfer.cache.shard import Shard
 from pdxfer.cache.spec import KVSpec, LayerSpec, TensorSpec
@@ -28,12 +31,40 @@ from pdxfer.errors import (
     Unsupported,
 )
 
+# The roles load UCX, of which a process can have only one. A program that wants only the cache or
+# the kernels may have its own, so they are imported on use.
+if TYPE_CHECKING:
+    from pdxfer.decode.incoming import Incoming
+    from pdxfer.decode.offer import Offer
+    from pdxfer.decode.role import Decode
+    from pdxfer.prefill.outgoing import Outgoing
+    from pdxfer.prefill.role import Prefill
+    from pdxfer.transport.stats import TransferStats
+else:
+    _ON_USE = {
+        "Incoming": "pdxfer.decode.incoming",
+        "Offer": "pdxfer.decode.offer",
+        "Decode": "pdxfer.decode.role",
+        "Outgoing": "pdxfer.prefill.outgoing",
+        "Prefill": "pdxfer.prefill.role",
+        "TransferStats": "pdxfer.transport.stats",
+    }
+
+    def __getattr__(name: str) -> type:
+        if name not in _ON_USE:
+            raise AttributeError(f"module 'pdxfer' has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(_ON_USE[name]), name)
+        return globals()[name]
+
+
 __all__ = [
     "Aborted",
     "AddressUnavailable",
     "AuthenticationFailed",
     "BlocksInUse",
     "ChecksumMismatch",
+    "Decode",
+    "Incoming",
     "InvalidArgument",
     "InvalidBlocks",
     "InvalidLayer",
@@ -41,12 +72,15 @@ __all__ = [
     "KVPool",
     "KVSpec",
     "LayerSpec",
+    "Offer",
     "OutOfBlocks",
     "OutOfMemory",
+    "Outgoing",
     "Overloaded",
     "PdxferError",
     "PeerLost",
     "PeerUnreachable",
+    "Prefill",
     "ProtocolError",
     "Quarantined",
     "Rejected",
@@ -54,6 +88,7 @@ __all__ = [
     "SpecMismatch",
     "TensorSpec",
     "Timeout",
+    "TransferStats",
     "TransportError",
     "Unsupported",
 ]

@@ -88,7 +88,7 @@ class View:
         return address, self.block_stride, self.token_stride, self.head_stride
 
 
-def shared_heads(a: range, b: range) -> range:
+def overlap(a: range, b: range) -> range:
     return range(max(a.start, b.start), min(a.stop, b.stop))
 
 
@@ -117,8 +117,8 @@ class Pairing:
                     f"A source has rows of {src.row_bytes} bytes, and its destination of "
                     f"{dst.row_bytes}."
                 )
-            both = shared_heads(src.heads, dst.heads)
-            if both := both if heads is None else shared_heads(both, heads):
+            both = overlap(src.heads, dst.heads)
+            if both := both if heads is None else overlap(both, heads):
                 first = both.start
                 rows.append((*src.native(first), *dst.native(first), len(both), src.row_bytes))
         self.rows = np.array(rows, np.int64).reshape(-1, 10)

@@ -1,0 +1,229 @@
+#include "transfer/engine.h"
+
+#include <poll.h>
+#include <pthread.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include <system_error>
+
+namespace pdxfer {
+namespace {
+
+constexpr double kSpinSeconds = 100e-6;
+constexpr timespec kNoWait{}, kDevicePoll{0, 20'000};
+constexpr uint64_t kWakeTag = 0;  // links are numbered from 1
+
+int checked(int result) {
+  if (result < 0) throw std::system_error(errno, std::generic_category(), "the transfer engine");
+  return result;
+}
+
+void watch(int epoll_fd, int fd, uint64_t tag) {
+  epoll_event event{.events = EPOLLIN, .data = {.u64 = tag}};
+  checked(epoll_ctl(epoll_fd, EPOLL_CTL_ADD, fd, &event));
+}
+
+void clear(int event_fd) {
+  eventfd_t count;
+  eventfd_read(event_fd, &count);
+}
+
+}  // namespace
+
+Engine::Engine()
+    : epoll_fd_(checked(epoll_create1(EPOLL_CLOEXEC))),
+      wake_fd_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK))),
+      events_fd_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK))) {
+  watch(epoll_fd_, wake_fd_, kWakeTag);
+  thread_ = std::thread([this] { run(); });
+}
+
+Engine::~Engine() {
+  shut_down();
+  for (int fd : {epoll_fd_, wake_fd_, events_fd_}) ::close(fd);
+}
+
+// A failure ends one link, never the thread.
+template <class Action>
+bool Engine::guarded(uint64_t id, Slot& slot, Action&& action) {
+  if (slot.broken) return false;
+  bool worked = true;
+  Event failure{EventKind::broken, id, 0, ""};
+  try {
+    worked = action(*slot.link);
+  } catch (const std::exception& error) {
+    if (dynamic_cast<const PeerFault*>(&error)) failure.kind = EventKind::violated;
+    failure.text = error.what();
+    halt(slot);
+  }
+  for (Event& event : slot.link->take_events()) {
+    event.link = id;
+    publish(std::move(event));
+  }
+  if (slot.broken) publish(std::move(failure));
+  if (worked) slot.armed = false;
+  return worked;
+}
+
+void Engine::halt(Slot& slot) {
+  if (std::exchange(slot.broken, true)) return;
+  epoll_ctl(epoll_fd_, EPOLL_CTL_DEL, slot.link->connection().fd(), nullptr);
+}
+
+uint64_t Engine::add(std::shared_ptr<Link> link) {
+  const uint64_t id = ++last_link_;
+  enqueue([this, id, link] {
+    guarded(id, slots_[id] = {link}, [&](Link& added) {
+      watch(epoll_fd_, added.connection().fd(), id);
+      return true;
+    });
+  });
+  return id;
+}
+
+void Engine::post(uint64_t link, std::function<void(Link&)> action) {
+  enqueue([this, link, action = std::move(action)] {
+    if (const auto found = slots_.find(link); found != slots_.end()) {
+      guarded(link, found->second, [&](Link& target) { return action(target), true; });
+    }
+  });
+}
+
+void Engine::close(uint64_t link) {
+  enqueue([this, link] {
+    if (const auto found = slots_.find(link); found != slots_.end()) found->second.closing = true;
+  });
+}
+
+void Engine::shut_down() {
+  if (!thread_.joinable()) return;
+  enqueue([this] {
+    running_ = false;
+    for (auto& [id, slot] : slots_) slot.closing = true;
+  });
+  thread_.join();
+}
+
+void Engine::enqueue(std::function<void()> command) {
+  {
+    std::lock_guard lock(mutex_);
+    commands_.push_back(std::move(command));
+  }
+  wake();
+}
+
+void Engine::wake() {
+  changed_ = true;
+  if (sleeping_.exchange(false)) eventfd_write(wake_fd_, 1);
+}
+
+void Engine::publish(Event event) {
+  std::unique_lock lock(mutex_);
+  events_.push_back(std::move(event));
+  const bool first = events_.size() == 1;
+  lock.unlock();
+  if (first) eventfd_write(events_fd_, 1);
+}
+
+std::vector<Event> Engine::take_events() {
+  clear(events_fd_);
+  std::lock_guard lock(mutex_);
+  return std::exchange(events_, {});
+}
+
+void Engine::run() {
+  pthread_setname_np(pthread_self(), "pdxfer-engine");
+  while (running_ || !slots_.empty()) {
+    if (turn()) {
+      last_work_ = now();
+      if (slots_.size() > 1) poll(&kNoWait);
+    } else {
+      rest();
+    }
+  }
+}
+
+bool Engine::turn() {
+  changed_ = false;
+  bool worked = false;
+  for (auto& [id, slot] : slots_) {
+    if (slot.armed) continue;
+    worked |= guarded(id, slot, [](Link& link) { return link.connection().progress(); });
+  }
+  // Between the two loops, so that a grant is open before a notice that answers it is read.
+  worked |= run_commands();
+  worked |= finish_closing();
+  for (auto& [id, slot] : slots_) {
+    worked |= guarded(id, slot, [](Link& link) { return link.step(); });
+  }
+  return worked;
+}
+
+bool Engine::run_commands() {
+  std::unique_lock lock(mutex_);
+  const std::vector<std::function<void()>> commands = std::exchange(commands_, {});
+  lock.unlock();
+  for (const auto& command : commands) command();
+  return !commands.empty();
+}
+
+bool Engine::finish_closing() {
+  return std::erase_if(slots_, [this](auto& item) {
+    Slot& slot = slots_.at(item.first);
+    if (!slot.closing) return false;
+    halt(slot);
+    try {
+      if (slot.link->is_copying()) return false;
+    } catch (const std::exception&) {
+      // A device that has failed runs nothing more.
+    }
+    slot.link->close();
+    publish({EventKind::closed, item.first, 0, ""});
+    return true;
+  });
+}
+
+void Engine::rest() {
+  bool imminent = false, polling = false;
+  for (auto& [id, slot] : slots_) {
+    const Urgency urgency = slot.broken ? Urgency::asleep : slot.link->urgency();
+    imminent |= urgency != Urgency::asleep;
+    polling |= urgency == Urgency::polling || slot.closing;
+  }
+  if (imminent && now() - last_work_ < kSpinSeconds) {
+    std::this_thread::yield();
+    if (slots_.size() > 1) poll(&kNoWait);
+    return;
+  }
+  bool has_news = false;
+  for (auto& [id, slot] : slots_) {
+    if (slot.armed || slot.broken) continue;
+    slot.armed = true;
+    has_news |= guarded(id, slot, [](Link& link) { return !link.connection().arm(); });
+  }
+  sleeping_ = true;
+  poll(has_news || changed_ ? &kNoWait : polling ? &kDevicePoll : nullptr);
+  sleeping_ = false;
+}
+
+// Waits for an event, and wakes the links that have one.
+void Engine::poll(const timespec* timeout) {
+  if (timeout && timeout->tv_nsec) {  // epoll_wait counts in milliseconds
+    pollfd any{epoll_fd_, POLLIN, 0};
+    ppoll(&any, 1, timeout, nullptr);
+  }
+  std::array<epoll_event, 64> events;
+  const int count = epoll_wait(epoll_fd_, events.data(), events.size(), timeout ? 0 : -1);
+  for (int i = 0; i < count; ++i) {
+    const uint64_t tag = events[i].data.u64;
+    if (tag == kWakeTag) {
+      clear(wake_fd_);
+    } else {
+      slots_.at(tag).armed = false;
+    }
+  }
+}
+
+}  // namespace pdxfer

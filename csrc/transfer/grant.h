@@ -1,0 +1,67 @@
+// One request on decode's end of a link: what may be written, and what has landed.
+#pragma once
+
+#include "transfer/notice.h"
+
+namespace pdxfer {
+
+class Grant {
+ public:
+  Grant(const Route& route, Extent what)
+      : extent(std::move(what)),
+        landed_at(route.layers()),
+        next_token_(extent.piece_starts(route)),
+        pieces_left_(route.layers()),
+        watched_(route.layers()) {
+    for (size_t piece = 0; piece < next_token_.size(); ++piece) {
+      if (next_token_[piece] >= extent.end) continue;
+      layers_left_ += !pieces_left_[route.pieces[piece].layer]++;
+    }
+  }
+
+  // Checks a parsed notice against the grant, and lists the copies that empty its slot. Each piece
+  // must go on where it left off, so nothing is counted twice and nothing strays from the grant.
+  void admit(const Notice& notice, const Route& route, uint64_t slot, PlanList& scatters) {
+    for (const Entry& entry : notice.entries) {
+      require(entry.start == next_token_[entry.piece], "a notice jumps to token", entry.start);
+      require(entry.end <= extent.end, "a notice leaves the grant, at token", entry.end);
+      next_token_[entry.piece] = entry.end;
+      if (entry.lane != Lane::packed) continue;
+      const Piece& piece = route.pieces[entry.piece];
+      const Dense frame = Dense::in_slot(piece.copy, entry.start, entry.end, slot);
+      slot += Dense::slot_bytes(piece.copy, entry.end - entry.start);
+      scatters.add({frame.view, piece.copy.dst, piece.copy.heads, piece.copy.row_bytes},
+                   frame.table, extent.dst_table(route, piece), entry.start, entry.end);
+    }
+  }
+
+  // Counts an admitted entry whose bytes are in place. Returns whether Python wants to know.
+  bool land(const Entry& entry, const Piece& piece) {
+    bytes[size_t(entry.lane)] += (entry.end - entry.start) * piece.copy.token_bytes();
+    if (entry.end < extent.end) return false;
+    landed_at[piece.layer] = now();
+    if (--pieces_left_[piece.layer]) return false;
+    return !--layers_left_ || watched_[piece.layer];
+  }
+
+  // From any thread. If this returns false, an event follows when the layer lands.
+  bool watch(size_t layer) {
+    if (layer >= watched_.size()) return true;
+    watched_[layer] = true;
+    return !pieces_left_[layer];
+  }
+
+  bool is_complete() const { return !layers_left_; }
+
+  const Extent extent;
+  LaneBytes bytes{};
+  LayerTimes landed_at;
+
+ private:
+  std::vector<int64_t> next_token_;  // by piece
+  std::vector<std::atomic<int>> pieces_left_;
+  std::vector<std::atomic<bool>> watched_;
+  std::atomic<int> layers_left_ = 0;
+};
+
+}  // namespace pdxfer

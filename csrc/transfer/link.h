@@ -1,0 +1,89 @@
+// One end of the data path between two ranks.
+#pragma once
+
+#include <functional>
+#include <utility>
+
+#include "transfer/checksum.h"
+#include "transfer/notice.h"
+#include "ucx/connection.h"
+
+namespace pdxfer {
+
+// What a link tells Python.
+enum class EventKind {
+  connected,  // both ends have heard from each other
+  broken,     // UCX or the executor failed; the link does nothing more
+  violated,   // the peer broke the protocol; likewise
+  closed,     // this end touches no memory any more, and no network peer can through it
+  stopped,    // this end has stopped reading or writing for a transfer, as it was told to
+  landed,     // a layer that is watched, or the last one, is in place
+  corrupt,    // a checksum differs; the text is the piece's number
+};
+
+struct Event {
+  EventKind kind;
+  uint64_t link, transfer;
+  std::string text;
+};
+
+// When a link that has nothing to do right now should be looked at again.
+enum class Urgency {
+  asleep,    // at UCX's next event, or Python's
+  imminent,  // the same, but it is so near that sleeping would cost more than spinning
+  polling,   // shortly: it waits for a device, which cannot wake the thread
+};
+
+struct LinkParts {
+  std::shared_ptr<Connection> connection;
+  Route route;
+  Ring ring;
+  uint64_t scratch;  // a slot's worth of host memory for checksums, or 0 for none
+};
+
+// Once the engine has it, only the engine's thread calls it, except for route().
+class Link {
+ public:
+  Link(LinkParts parts, Executor& executor)
+      : connection_(std::move(parts.connection)),
+        route_(std::move(parts.route)),
+        ring_(parts.ring),
+        executor_(executor),
+        checksummer_(executor, parts.scratch, ring_.slot_bytes) {}
+  virtual ~Link() = default;
+
+  // Does a bounded amount of work, and returns whether there was any.
+  virtual bool step() = 0;
+  virtual Urgency urgency() const = 0;
+  // Ends one transfer, and reports EventKind::stopped.
+  virtual void stop(uint64_t transfer) = 0;
+  // Lets go of UCX's objects, which Python's handle on the link must not keep alive.
+  virtual void close() { connection_->close(); }
+
+  bool is_copying() { return executor_.finished() < last_ticket_; }
+  Connection& connection() { return *connection_; }
+  const Route& route() const { return route_; }
+  std::vector<Event> take_events() { return std::exchange(events_, {}); }
+
+ protected:
+  void report(EventKind kind, uint64_t transfer = 0, std::string text = "") {
+    events_.push_back({kind, 0, transfer, std::move(text)});
+  }
+
+  // Returns a ticket that covers everything that this link has submitted.
+  Executor::Ticket submit(PlanList& plans, Reuse reuse) {
+    return last_ticket_ = std::max(last_ticket_, plans.submit(executor_, reuse));
+  }
+
+  const std::shared_ptr<Connection> connection_;
+  const Route route_;
+  const Ring ring_;
+  Executor& executor_;
+  Checksummer checksummer_;
+  Executor::Ticket last_ticket_ = 0;
+
+ private:
+  std::vector<Event> events_;
+};
+
+}  // namespace pdxfer

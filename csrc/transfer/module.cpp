@@ -1,0 +1,221 @@
+// pdxfer.transport._ucx: UCX and the transfer engine. See _ucx.pyi.
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "python_plan.h"
+#include "transfer/engine.h"
+#include "transfer/receiver.h"
+#include "transfer/sender.h"
+
+namespace pdxfer {
+namespace {
+
+using NoGil = nb::call_guard<nb::gil_scoped_release>;
+using PieceRows = nb::ndarray<const int64_t, nb::shape<-1, sizeof(Piece) / sizeof(int64_t)>,
+                              nb::c_contig, nb::device::cpu>;
+
+// Dropping a shared_ptr that nanobind made takes the GIL, which the engine's thread must never wait
+// for. So Python holds these handles, and the pointers inside are plain C++ ones.
+template <class T>
+struct Handle {
+  std::shared_ptr<T> target;
+  T* operator->() const { return target.get(); }
+};
+
+template <class T, class... Arguments>
+void emplace(Handle<T>* handle, Arguments&&... arguments) {
+  new (handle) Handle<T>{std::make_shared<T>(std::forward<Arguments>(arguments)...)};
+}
+
+template <class T>
+struct Running {
+  std::shared_ptr<T> link;
+  Engine* engine;
+  uint64_t id;
+};
+
+struct SourceHandle {
+  std::shared_ptr<Source> source;
+  Engine* engine;
+};
+
+nb::bytes to_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
+std::string from_bytes(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+template <class Atomics>
+auto snapshot(const Atomics& values) {
+  return std::vector<typename Atomics::value_type::value_type>(values.begin(), values.end());
+}
+
+void bind_ucx(nb::module_& module) {
+  module.def("version", [] { return std::string(ucp_get_version_string()); });
+  nb::class_<Handle<Context>>(module, "Context")
+      .def(
+          "__init__",
+          [](Handle<Context>* self, const std::map<std::string, std::string>& settings) {
+            emplace(self, settings);
+          },
+          NoGil())
+      .def("describe", [](Handle<Context>& self) { return self->describe(); });
+  nb::class_<Handle<Registration>>(module, "Registration")
+      .def(
+          "__init__",
+          [](Handle<Registration>* self, Handle<Context>& context, uint64_t address, uint64_t size,
+             bool on_gpu) { emplace(self, context.target, address, size, on_gpu); },
+          NoGil())
+      .def("key", [](Handle<Registration>& self) { return to_bytes(self->key()); });
+  nb::class_<Handle<Connection>>(module, "Connection")
+      .def(
+          "__init__",
+          [](Handle<Connection>* self, Handle<Context>& context) { emplace(self, context.target); },
+          NoGil())
+      .def("address", [](Handle<Connection>& self) { return to_bytes(self->address()); })
+      .def("connect",
+           [](Handle<Connection>& self, const nb::bytes& address) {
+             const std::string packed = from_bytes(address);
+             nb::gil_scoped_release release;
+             self->connect(packed);
+           })
+      .def("close", [](Handle<Connection>& self) { self->close(); }, NoGil());
+}
+
+void bind_requests(nb::module_& module) {
+  nb::enum_<Lane>(module, "Lane")
+      .value("mapped", Lane::mapped)
+      .value("put", Lane::put)
+      .value("packed", Lane::packed);
+  nb::class_<Extent>(module, "Extent")
+      .def("__init__", [](Extent* self, uint64_t transfer, const std::vector<HostIds>& ids,
+                          std::vector<int64_t> starts, int64_t end) {
+        new (self) Extent{transfer, {}, std::move(starts), end};
+        for (const HostIds& table : ids) {
+          self->dst_ids.emplace_back(table.data(), table.data() + table.size());
+        }
+      });
+  nb::class_<SourceHandle>(module, "Source")
+      .def(
+          "__init__",
+          [](SourceHandle* self, Engine& engine, size_t tables, size_t blocks) {
+            new (self) SourceHandle{std::make_shared<Source>(tables, blocks), &engine};
+          },
+          nb::keep_alive<1, 2>())
+      .def("set_ids", [](SourceHandle& self, size_t table, size_t first,
+                         const HostIds& ids) { self.source->set_ids(table, first, as_span(ids)); })
+      .def("ready", [](SourceHandle& self, size_t layer, int64_t end, uint64_t event) {
+        self.source->add({int64_t(layer), end, event});
+        self.engine->wake();
+      });
+  nb::class_<Handle<Send>>(module, "Send")
+      .def_prop_ro("written", [](Handle<Send>& self) { return self->written.load(); })
+      .def_prop_ro("busy_seconds", [](Handle<Send>& self) { return self->busy_seconds.load(); })
+      .def_prop_ro("bytes", [](Handle<Send>& self) { return snapshot(self->bytes); })
+      .def_prop_ro("began", [](Handle<Send>& self) { return snapshot(self->began); })
+      .def_prop_ro("ended", [](Handle<Send>& self) { return snapshot(self->ended); });
+  nb::class_<Handle<Grant>>(module, "Grant")
+      .def("watch", [](Handle<Grant>& self, size_t layer) { return self->watch(layer); })
+      .def_prop_ro("complete", [](Handle<Grant>& self) { return self->is_complete(); })
+      .def_prop_ro("bytes", [](Handle<Grant>& self) { return snapshot(self->bytes); })
+      .def_prop_ro("landed_at", [](Handle<Grant>& self) { return snapshot(self->landed_at); });
+}
+
+template <class T>
+nb::class_<Running<T>> bind_link(nb::module_& module, const char* name) {
+  return nb::class_<Running<T>>(module, name)
+      .def_ro("id", &Running<T>::id)
+      .def("stop",
+           [](Running<T>& self, uint64_t transfer) {
+             self.engine->post(self.id, [transfer](Link& link) { link.stop(transfer); });
+           })
+      .def("close", [](Running<T>& self) { self.engine->close(self.id); });
+}
+
+template <class T, class Request>
+Handle<Request> start(Running<T>& self, std::shared_ptr<Request> request) {
+  self.engine->post(self.id, [request](Link& link) { static_cast<T&>(link).start(request); });
+  return {request};
+}
+
+using RemoteRow = std::tuple<nb::bytes, uint64_t, std::optional<uint64_t>>;
+
+void make_sender(Running<Sender>* self, Engine& engine, Executor& executor, const LinkParts& parts,
+                 const std::vector<Handle<Registration>>& registrations,
+                 const std::vector<RemoteRow>& rows, uint64_t staging) {
+  std::vector<std::shared_ptr<Registration>> locals;
+  for (const auto& registration : registrations) locals.push_back(registration.target);
+  std::vector<Remote> remotes;
+  for (const auto& [key, address, mapped_at] : rows) {
+    remotes.push_back({from_bytes(key), address, mapped_at});
+  }
+  auto link = std::make_shared<Sender>(parts, executor, locals, remotes, staging);
+  new (self) Running<Sender>{link, &engine, engine.add(link)};
+}
+
+void bind_links(nb::module_& module) {
+  nb::class_<LinkParts>(module, "LinkParts")
+      .def("__init__", [](LinkParts* self, Handle<Connection>& connection, const PieceRows& rows,
+                          std::array<int64_t, 2> block_sizes, std::array<int64_t, 2> ring,
+                          uint64_t scratch) {
+        const auto* pieces = reinterpret_cast<const Piece*>(rows.data());
+        new (self) LinkParts{connection.target,
+                             {{pieces, pieces + rows.shape(0)}, block_sizes[0], block_sizes[1]},
+                             {ring[0], ring[1]},
+                             scratch};
+      });
+  bind_link<Sender>(module, "Sender")
+      .def("__init__", make_sender, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+      .def("start", [](Running<Sender>& self, SourceHandle& source, const Extent& extent,
+                       const std::vector<Lane>& lanes) {
+        return start(self,
+                     std::make_shared<Send>(self.link->route(), source.source, extent, lanes));
+      });
+  bind_link<Receiver>(module, "Receiver")
+      .def(
+          "__init__",
+          [](Running<Receiver>* self, Engine& engine, Executor& executor, const LinkParts& parts,
+             uint64_t ring_address) {
+            auto link = std::make_shared<Receiver>(parts, executor, ring_address);
+            new (self) Running<Receiver>{link, &engine, engine.add(link)};
+          },
+          nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+      .def("start", [](Running<Receiver>& self, const Extent& extent) {
+        return start(self, std::make_shared<Grant>(self.link->route(), extent));
+      });
+}
+
+void bind_engine(nb::module_& module) {
+  nb::enum_<EventKind>(module, "EventKind")
+      .value("connected", EventKind::connected)
+      .value("broken", EventKind::broken)
+      .value("violated", EventKind::violated)
+      .value("closed", EventKind::closed)
+      .value("stopped", EventKind::stopped)
+      .value("landed", EventKind::landed)
+      .value("corrupt", EventKind::corrupt);
+  nb::class_<Engine>(module, "Engine")
+      .def(nb::init<>())
+      .def_prop_ro("events_fd", &Engine::events_fd)
+      .def("shut_down", &Engine::shut_down, NoGil())
+      .def("take_events", [](Engine& self) {
+        nb::list events;
+        for (const Event& event : self.take_events()) {
+          events.append(nb::make_tuple(event.kind, event.link, event.transfer, event.text));
+        }
+        return events;
+      });
+}
+
+}  // namespace
+}  // namespace pdxfer
+
+NB_MODULE(_ucx, module) {
+  nanobind::module_::import_("pdxfer._native");  // for Executor
+  pdxfer::bind_ucx(module);
+  pdxfer::bind_engine(module);
+  pdxfer::bind_requests(module);
+  pdxfer::bind_links(module);
+}

@@ -1,0 +1,98 @@
+#include "transfer/receiver.h"
+
+namespace pdxfer {
+namespace {
+
+bool has_frame(const Notice& notice) {
+  return std::any_of(notice.entries.begin(), notice.entries.end(),
+                     [](const Entry& entry) { return entry.lane == Lane::packed; });
+}
+
+}  // namespace
+
+void Receiver::start(std::shared_ptr<Grant> grant) {
+  if (!grant->is_complete()) grants_[grant->extent.transfer] = grant;
+}
+
+void Receiver::stop(uint64_t transfer) {
+  grants_.erase(transfer);
+  stoppings_.push_back({transfer, last_ticket_});
+}
+
+bool Receiver::step() {
+  sort_inbox();
+  const bool worked = admit_next();
+  return finish_copies() || worked;
+}
+
+Urgency Receiver::urgency() const {
+  if (!landings_.empty() || !stoppings_.empty()) return Urgency::polling;
+  return in_frames_ ? Urgency::imminent : Urgency::asleep;
+}
+
+void Receiver::sort_inbox() {
+  for (std::deque<std::string>& inbox = connection_->inbox(); !inbox.empty(); inbox.pop_front()) {
+    Notice notice = Notice::parse(inbox.front(), route_, ring_);
+    const uint64_t sequence = notice.header.sequence;
+    require(
+        sequence >= admitted_ && sequence < credited_ + kWindow && !arrived_[sequence % kWindow],
+        "a notice is repeated or outside the window:", sequence);
+    arrived_[sequence % kWindow] = std::move(notice);
+  }
+}
+
+bool Receiver::admit_next() {
+  std::optional<Notice> notice = std::exchange(arrived_[admitted_ % kWindow], std::nullopt);
+  if (!notice) return false;
+  if (!admitted_++) report(EventKind::connected);
+  std::shared_ptr<Grant> grant;
+  if (const auto found = grants_.find(notice->header.transfer); found != grants_.end()) {
+    grant = found->second;
+    grant->admit(*notice, route_, ring_address_ + notice->header.slot * ring_.slot_bytes,
+                 scatters_);
+  }
+  landings_.push_back({std::move(*notice), std::move(grant), submit(scatters_, Reuse::later)});
+  return true;
+}
+
+bool Receiver::finish_copies() {
+  if (landings_.empty() && stoppings_.empty()) return false;
+  const Executor::Ticket done = executor_.finished();
+  bool worked = false, frees_slot = false;
+  for (; !landings_.empty() && landings_.front().ticket <= done; landings_.pop_front()) {
+    const auto& [notice, grant, ticket] = landings_.front();
+    if (grant && grants_.contains(notice.header.transfer)) land(notice, *grant);
+    frees_slot |= has_frame(notice);
+    in_frames_ = frees_slot && grant && !grant->is_complete();
+    ++finished_;
+    worked = true;
+  }
+  // Each credit wakes prefill, so one goes only when prefill may need it.
+  if (worked && (frees_slot || !credited_ || finished_ - credited_ >= kWindow / 2)) {
+    connection_->send(pack_credit(credited_ = finished_));
+  }
+  for (; !stoppings_.empty() && stoppings_.front().ticket <= done; stoppings_.pop_front()) {
+    report(EventKind::stopped, stoppings_.front().transfer);
+    worked = true;
+  }
+  return worked;
+}
+
+void Receiver::land(const Notice& notice, Grant& grant) {
+  const uint64_t transfer = grant.extent.transfer;
+  bool wanted = false;
+  for (const Entry& entry : notice.entries) {
+    const Piece& piece = route_.pieces[entry.piece];
+    const BlockTable table = grant.extent.dst_table(route_, piece);
+    if (entry.checksum !=
+        checksummer_.sum(piece.copy, piece.copy.dst, table, entry.start, entry.end)) {
+      grants_.erase(transfer);
+      return report(EventKind::corrupt, transfer, std::to_string(entry.piece));
+    }
+    wanted |= grant.land(entry, piece);
+  }
+  if (wanted) report(EventKind::landed, transfer);
+  if (grant.is_complete()) grants_.erase(transfer);
+}
+
+}  // namespace pdxfer

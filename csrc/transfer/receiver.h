@@ -1,0 +1,50 @@
+// Decode's end of a link: checks notices, scatters packed frames, and counts what has landed.
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <unordered_map>
+
+#include "transfer/grant.h"
+#include "transfer/link.h"
+
+namespace pdxfer {
+
+class Receiver final : public Link {
+ public:
+  Receiver(LinkParts parts, Executor& executor, uint64_t ring_address)
+      : Link(std::move(parts), executor), ring_address_(ring_address) {}
+
+  void start(std::shared_ptr<Grant> grant);
+  void stop(uint64_t transfer) override;
+  bool step() override;
+  Urgency urgency() const override;
+
+ private:
+  // A notice whose frame is being scattered. It has no grant if that was revoked.
+  struct Landing {
+    Notice notice;
+    std::shared_ptr<Grant> grant;
+    Executor::Ticket ticket;
+  };
+  struct Stopping {
+    uint64_t transfer;
+    Executor::Ticket ticket;
+  };
+
+  void sort_inbox();
+  bool admit_next();
+  bool finish_copies();
+  void land(const Notice& notice, Grant& grant);
+
+  const uint64_t ring_address_;
+  std::unordered_map<uint64_t, std::shared_ptr<Grant>> grants_;
+  std::array<std::optional<Notice>, kWindow> arrived_;
+  std::deque<Landing> landings_;
+  std::deque<Stopping> stoppings_;
+  PlanList scatters_;
+  uint64_t admitted_ = 0, finished_ = 0, credited_ = 0;
+  bool in_frames_ = false;  // the last notice had a frame, and its request has more to come
+};
+
+}  // namespace pdxfer

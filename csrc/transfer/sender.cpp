@@ -1,0 +1,248 @@
+#include "transfer/sender.h"
+
+namespace pdxfer {
+namespace {
+
+// Sends take turns by the batch, so this bounds how long a small request waits behind a large one.
+constexpr int64_t kBatchBytes = 4 << 20;
+constexpr int64_t kMostBytesInFlight = 3 * kBatchBytes;
+// Each row may become a put of its own, which UCX has to queue.
+constexpr int64_t kMostPutRows = 32 << 10;
+
+}  // namespace
+
+Send::Send(const Route& route, std::shared_ptr<Source> from, Extent what,
+           std::vector<Lane> kind_lanes)
+    : source(std::move(from)),
+      extent(std::move(what)),
+      lanes(std::move(kind_lanes)),
+      began(route.layers()),
+      ended(route.layers()),
+      next_token(extent.piece_starts(route)) {
+  for (int64_t start : next_token) pieces_left += start < extent.end;
+  written = !pieces_left;
+}
+
+Sender::Sender(LinkParts parts, Executor& executor,
+               std::vector<std::shared_ptr<Registration>> locals, std::vector<Remote> remotes,
+               uint64_t staging)
+    : Link(std::move(parts), executor),
+      locals_(std::move(locals)),
+      remotes_(std::move(remotes)),
+      staging_(staging) {
+  for (const Remote& remote : remotes_) connection_->add_remote(remote.key);
+  for (size_t piece = 0; piece < route_.pieces.size(); ++piece) {
+    first_piece_.resize(route_.pieces[piece].layer + 1, piece);
+  }
+  first_piece_.push_back(route_.pieces.size());
+  // An empty notice is the greeting. Its flush has UCX connect every lane before decode grants.
+  Batch& greeting = batches_.emplace_back();
+  greeting.notice.header.sequence = sequence_++;
+  greeting.flush = connection_->flush();
+}
+
+void Sender::start(std::shared_ptr<Send> send) {
+  if (!send->pieces_left) return;
+  sends_[send->extent.transfer] = send;
+  turns_.push_back(std::move(send));
+}
+
+void Sender::stop(uint64_t transfer) {
+  const auto found = sends_.find(transfer);
+  if (found == sends_.end()) return report(EventKind::stopped, transfer);
+  const std::shared_ptr<Send> send = found->second;
+  send->stopping = true;
+  settle(*send);
+}
+
+bool Sender::step() {
+  bool worked = take_credits();
+  worked |= start_batch();
+  return advance_batches() || worked;
+}
+
+Urgency Sender::urgency() const {
+  if (awaits_event_ || (!batches_.empty() && !batches_.back().flush)) return Urgency::polling;
+  return batches_.empty() && slot_holders_.empty() ? Urgency::asleep : Urgency::imminent;
+}
+
+void Sender::close() {
+  Link::close();
+  locals_.clear();
+}
+
+bool Sender::take_credits() {
+  std::deque<std::string>& inbox = connection_->inbox();
+  if (inbox.empty()) return false;
+  for (; !inbox.empty(); inbox.pop_front()) {
+    const uint64_t count = parse_credit(inbox.front());
+    require(count && count <= sequence_ - batches_.size(), "a credit counts notices:", count);
+    if (!credited_) report(EventKind::connected);
+    credited_ = std::max(credited_, count);
+  }
+  while (!slot_holders_.empty() && slot_holders_.front() < credited_) slot_holders_.pop_front();
+  return true;
+}
+
+bool Sender::start_batch() {
+  awaits_event_ = false;
+  if (sequence_ - credited_ >= kWindow || bytes_in_flight_ >= kMostBytesInFlight ||
+      int64_t(slot_holders_.size()) == ring_.slots) {
+    return false;
+  }
+  for (size_t tries = turns_.size(); tries > 0; --tries) {
+    Batch batch{.send = std::move(turns_.front()), .notice = {}, .flush = {}};
+    turns_.pop_front();
+    Send& send = *batch.send;
+    if (send.stopping) continue;
+
+    batch.notice.header = {sequence_, send.extent.transfer, slots_used_ % ring_.slots};
+    if (!send.batches) send.busy_since = now();
+    for (bool room = true; room; send.next_ready += room) {
+      const std::optional<Source::Ready> ready = send.source->at(send.next_ready);
+      if (!ready) break;
+      if (size_t(ready->layer) >= route_.layers()) continue;
+      if (ready->event && !executor_.has_fired(ready->event)) {
+        awaits_event_ = true;
+        break;
+      }
+      const size_t last = first_piece_[ready->layer + 1];
+      for (size_t piece = first_piece_[ready->layer]; room && piece < last; ++piece) {
+        room = fill(batch, piece, std::min(ready->end, send.extent.end));
+      }
+    }
+    if (send.pieces_left) turns_.push_back(batch.send);
+    if (batch.notice.entries.empty()) continue;
+
+    submit(mapped_, Reuse::later);
+    batch.ticket = submit(gathered_, Reuse::soon);
+    if (batch.slot_bytes) {
+      slot_holders_.push_back(sequence_);
+      ++slots_used_;
+    }
+    ++sequence_;
+    ++send.batches;
+    bytes_in_flight_ += batch.bytes;
+    batches_.push_back(std::move(batch));
+    return true;
+  }
+  return false;
+}
+
+// Adds a piece's tokens up to `end`. Returns false if some are left for the next batch.
+bool Sender::fill(Batch& batch, size_t index, int64_t end) {
+  Send& send = *batch.send;
+  const Piece& piece = route_.pieces[index];
+  const Lane lane = send.lanes[piece.kind];
+  const int64_t start = send.next_token[index];
+  if (start >= end) return true;
+
+  int64_t stop = std::min(end, start + tokens_that_fit(batch, piece, lane));
+  if (stop < end) {
+    // Cut between blocks, unless not even one fits in a batch.
+    const int64_t boundary = stop - stop % route_.dst_block_size;
+    if (boundary <= start && !batch.notice.entries.empty()) return false;
+    if (boundary > start) stop = boundary;
+  }
+  if (!send.began[piece.layer]) send.began[piece.layer] = now();
+  const BlockTable src{send.source->ids(piece.src_table), route_.src_block_size};
+  const uint64_t checksum = checksummer_.sum(piece.copy, piece.copy.src, src, start, stop);
+  batch.notice.entries.push_back(
+      {uint32_t(index), lane, uint32_t(start), uint32_t(stop), checksum});
+  write(batch, piece, lane, start, stop);
+  send.next_token[index] = stop;
+  send.pieces_left -= stop == send.extent.end;
+  return stop == end;
+}
+
+int64_t Sender::tokens_that_fit(const Batch& batch, const Piece& piece, Lane lane) const {
+  if (batch.notice.entries.size() == kMostEntries) return 0;
+  const int64_t token_bytes = piece.copy.token_bytes();
+  const int64_t tokens = (kBatchBytes - batch.bytes) / token_bytes;
+  switch (lane) {
+    case Lane::put:
+      return std::min(tokens, (kMostPutRows - batch.put_rows) / piece.copy.heads);
+    case Lane::packed:
+      return std::min(tokens, (ring_.slot_bytes - batch.slot_bytes) / token_bytes);
+    default:
+      return tokens;
+  }
+}
+
+void Sender::write(Batch& batch, const Piece& piece, Lane lane, int64_t start, int64_t end) {
+  const BlockTable src{batch.send->source->ids(piece.src_table), route_.src_block_size};
+  const BlockTable dst = batch.send->extent.dst_table(route_, piece);
+  TensorCopy copy = piece.copy;
+  switch (lane) {
+    case Lane::mapped: {
+      const Remote& remote = remotes_[piece.dst_region];
+      copy.dst.address += remote.mapped_at.value() - remote.address;
+      mapped_.add(copy, src, dst, start, end);
+      break;
+    }
+    case Lane::put:
+      for_each_run({{&copy, 1}, src, dst, start, end}, [&](const Run& run) {
+        connection_->put(run, *locals_[piece.src_region], piece.dst_region);
+      });
+      batch.put_rows += (end - start) * copy.heads;
+      break;
+    case Lane::packed: {
+      const uint64_t slot = remotes_.back().mapped_at.value_or(staging_) +
+                            batch.notice.header.slot * ring_.slot_bytes;
+      const Dense frame = Dense::in_slot(copy, start, end, slot + batch.slot_bytes);
+      batch.slot_bytes += Dense::slot_bytes(copy, end - start);
+      copy.dst = frame.view;
+      gathered_.add(copy, src, frame.table, start, end);
+      break;
+    }
+  }
+  const int64_t bytes = (end - start) * copy.token_bytes();
+  batch.bytes += bytes;
+  batch.send->bytes[size_t(lane)] += bytes;
+}
+
+bool Sender::advance_batches() {
+  bool worked = false;
+  for (Batch& batch : batches_) {
+    if (batch.flush) continue;
+    if (executor_.finished() < batch.ticket) break;
+    const Remote& ring = remotes_.back();
+    const bool puts_frame = batch.slot_bytes && !ring.mapped_at;
+    if (puts_frame) {
+      const uint64_t offset = batch.notice.header.slot * ring_.slot_bytes;
+      connection_->put({staging_ + offset, ring.address + offset, batch.slot_bytes},
+                       *locals_.back(), remotes_.size() - 1);
+    }
+    batch.flush = puts_frame || batch.put_rows ? connection_->flush() : 0;
+    worked = true;
+  }
+  while (!batches_.empty() && batches_.front().flush &&
+         connection_->is_flushed(*batches_.front().flush)) {
+    announce(batches_.front());
+    batches_.pop_front();
+    worked = true;
+  }
+  return worked;
+}
+
+void Sender::announce(Batch& batch) {
+  bytes_in_flight_ -= batch.bytes;
+  if (Send* send = batch.send.get()) {
+    const double time = now();
+    for (const Entry& entry : batch.notice.entries) {
+      send->ended[route_.pieces[entry.piece].layer] = time;
+    }
+    if (!--send->batches) send->busy_seconds += time - send->busy_since;
+    settle(*send);  // first, so that `written` holds by the time that decode can answer
+  }
+  connection_->send(batch.notice.pack());
+}
+
+void Sender::settle(Send& send) {
+  if (send.batches || (send.pieces_left && !send.stopping)) return;
+  send.written = !send.pieces_left;
+  if (send.stopping) report(EventKind::stopped, send.extent.transfer);
+  sends_.erase(send.extent.transfer);
+}
+
+}  // namespace pdxfer

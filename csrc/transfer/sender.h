@@ -1,0 +1,89 @@
+// Prefill's end of a link: turns ready layers into copies and puts, then into notices.
+#pragma once
+
+#include <deque>
+#include <unordered_map>
+
+#include "transfer/link.h"
+#include "transfer/source.h"
+
+namespace pdxfer {
+
+// One request on one link.
+struct Send {
+  Send(const Route& route, std::shared_ptr<Source> from, Extent what, std::vector<Lane> kind_lanes);
+
+  const std::shared_ptr<Source> source;
+  const Extent extent;
+  const std::vector<Lane> lanes;  // by the pieces' kind
+
+  // For Python.
+  std::atomic<bool> written = false;  // every byte has left the source
+  LaneBytes bytes{};
+  LayerTimes began, ended;
+  std::atomic<double> busy_seconds = 0;
+
+  // For the engine's thread.
+  std::vector<int64_t> next_token;  // by piece
+  size_t next_ready = 0;
+  size_t pieces_left = 0;
+  size_t batches = 0;
+  double busy_since = 0;
+  bool stopping = false;
+};
+
+// Decode's memory. The offset turns its addresses into ours, where we have it mapped.
+struct Remote {
+  std::string key;
+  uint64_t address;
+  std::optional<uint64_t> mapped_at;
+};
+
+class Sender final : public Link {
+ public:
+  // The last of `locals` and of `remotes` is the ring. `staging` is where frames are gathered
+  // unless the peer's ring is mapped.
+  Sender(LinkParts parts, Executor& executor, std::vector<std::shared_ptr<Registration>> locals,
+         std::vector<Remote> remotes, uint64_t staging);
+
+  void start(std::shared_ptr<Send> send);
+  void stop(uint64_t transfer) override;
+  bool step() override;
+  Urgency urgency() const override;
+  void close() override;
+
+ private:
+  // Some ranges of one send, on their way: copied, then put and flushed, then announced.
+  struct Batch {
+    std::shared_ptr<Send> send;
+    Notice notice;
+    int64_t bytes = 0, slot_bytes = 0, put_rows = 0;
+    Executor::Ticket ticket = 0;
+    std::optional<uint64_t> flush;
+  };
+
+  bool take_credits();
+  bool start_batch();
+  bool fill(Batch& batch, size_t piece, int64_t end);
+  int64_t tokens_that_fit(const Batch& batch, const Piece& piece, Lane lane) const;
+  void write(Batch& batch, const Piece& piece, Lane lane, int64_t start, int64_t end);
+  bool advance_batches();
+  void announce(Batch& batch);
+  void settle(Send& send);
+
+  std::vector<std::shared_ptr<Registration>> locals_;
+  const std::vector<Remote> remotes_;
+  const uint64_t staging_;
+  std::vector<size_t> first_piece_;  // by layer, and one more
+
+  std::unordered_map<uint64_t, std::shared_ptr<Send>> sends_;
+  std::deque<std::shared_ptr<Send>> turns_;
+  std::deque<Batch> batches_;
+  PlanList mapped_, gathered_;
+  int64_t bytes_in_flight_ = 0;
+  uint64_t sequence_ = 0, credited_ = 0, slots_used_ = 0;
+  std::deque<uint64_t> slot_holders_;  // the sequence numbers of frames that decode still needs
+  bool awaits_event_ = false;
+};
+
+}  // namespace pdxfer

@@ -1,0 +1,131 @@
+"""One request, as decode's caller sees it."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, Self
+
+from pdxfer.decode.board import DecodeBoard
+from pdxfer.decode.request import Request
+from pdxfer.decode.target import Target
+from pdxfer.errors import Aborted, PdxferError, Quarantined, Timeout
+from pdxfer.transport.packing import unpack_mapping
+from pdxfer.transport.states import SETTLED
+from pdxfer.transport.stats import TransferStats, bytes_by_lane
+
+
+class Incoming:
+    """A request that has blocks. They are its own until `release()`, which `async with` calls."""
+
+    def __init__(self, board: DecodeBoard, request: Request, target: Target) -> None:
+        self._board, self._request, self._target = board, request, target
+
+    @property
+    def request_id(self) -> str:
+        return self._request.id
+
+    @property
+    def tokens(self) -> int:
+        return self._request.tokens or 0
+
+    @property
+    def cached_tokens(self) -> int:
+        return self._target.cached_tokens
+
+    @cached_property
+    def block_ids(self) -> Any:
+        """A list, or a dict of lists if the ids were given by table."""
+        tables = {table: ids.tolist() for table, ids in self._target.ids.items()}
+        return tables if self._target.by_table else tables.popitem()[1]
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """That of the first sender's offer. Empty until there is one."""
+        packed = self._request.metadata
+        return unpack_mapping(packed) if packed else {}
+
+    @property
+    def result(self) -> dict[str, Any]:
+        """The senders' results so far, merged: a later stage or a higher rank wins."""
+        with self._board.lock:
+            legs = sorted(
+                self._request.senders,
+                key=lambda leg: (leg.peer.rank.layers.start, leg.peer.rank.shard.tp_rank),
+            )
+        results = (unpack_mapping(leg.result) for leg in legs if leg.result)
+        return {name: value for result in results for name, value in result.items()}
+
+    @property
+    def finished(self) -> bool:
+        """Whether `done()` would return or raise at once."""
+        return bool(self._request.ended)
+
+    @property
+    def error(self) -> PdxferError | None:
+        return self._request.error
+
+    @property
+    def released(self) -> bool:
+        """Whether `release()` has taken effect, so that the blocks may be reused."""
+        with self._board.lock:
+            return self._request.released and self._request.settled
+
+    @property
+    def stats(self) -> TransferStats:
+        request = self._request
+        with self._board.lock:
+            grants = [leg.grant for leg in request.senders if leg.grant]
+        landings = [time for grant in grants for time in grant.landed_at if time]
+        return TransferStats(
+            lanes=bytes_by_lane(grant.bytes for grant in grants),
+            grant_wait=request.offered and max(request.granted - request.offered, 0),
+            busy=max(landings, default=0) - min(landings, default=0),
+            last_layer_wait=request.finished and max(request.ended - request.finished, 0),
+        )
+
+    async def layer(self, layer: int, timeout: float | None = None) -> None:
+        """Returns once all of a layer is in place. A time-out fails the request."""
+        layer = self._board.fabric.pool._check_layer(layer)
+        await self._wait(lambda: self._request.has_landed(layer), f"layer {layer}", timeout)
+
+    async def done(self, timeout: float | None = None) -> None:
+        """Returns once every layer, and the result, is in place. A time-out fails the request."""
+        await self._wait(lambda: False, "all its layers", timeout)
+
+    async def release(self, timeout: float | None = None) -> None:
+        """Aborts the request if it is unfinished, and returns when no writer can touch its blocks.
+
+        After Quarantined, the blocks still go back by themselves once the writer has stopped.
+        """
+        await self._release("Decode released it.", timeout)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error:
+            await self._release(f"Decode raised {type(error).__name__}: {error}", None)
+        else:
+            await self.release()
+
+    async def _wait(self, arrived: Callable[[], bool], what: str, timeout: float | None) -> None:
+        board, request = self._board, self._request
+        timeout = board.options.patience(timeout)
+        if not await request.changed.wait(lambda: request.ended or arrived(), timeout):
+            with board.lock:
+                late = f"Request {request.id!r} lacks {what} after {timeout:g} s"
+                board.inbox.fail(request, Timeout(f"{late}: {request.awaited()}."))
+        if request.error:
+            raise request.error
+
+    async def _release(self, reason: str, timeout: float | None) -> None:
+        board, request = self._board, self._request
+        timeout = board.options.patience(timeout)
+        with board.lock:
+            board.inbox.release(request, Aborted(reason.removesuffix(": ")))
+        if not await request.changed.wait(lambda: request.settled, timeout):
+            writers = [str(leg.peer) for leg in request.senders if leg.state not in SETTLED]
+            raise Quarantined(
+                f"The blocks of request {request.id!r} may still be written by "
+                f"{', '.join(writers)}, which has not stopped in {timeout:g} s. "
+                "Do not reuse them until release() returns."
+            )

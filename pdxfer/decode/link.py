@@ -1,0 +1,101 @@
+"""Decode's end of the data path from one prefill rank."""
+
+import contextlib
+
+import numpy as np
+
+from pdxfer.decode.target import Target
+from pdxfer.errors import ProtocolError
+from pdxfer.transport import _ucx
+from pdxfer.transport.fabric import RING_SLOTS, SLOT_BYTES, Fabric, Path, Region
+from pdxfer.transport.lifeline import Lifeline
+from pdxfer.transport.messages import Keys, Ready, RemoteRegion, seal
+from pdxfer.transport.peer import Terms
+from pdxfer.transport.pieces import NOWHERE, Staging, link_parts, piece_row
+
+
+class ReceiveLink:
+    def __init__(self, fabric: Fabric, terms: Terms, interface: str) -> None:
+        """It may be slow: the first link on a path registers the pool."""
+        self._fabric, self._route = fabric, terms.route
+        self._receiver: _ucx.Receiver | None = None
+        self.one_sided = True
+        self.lifeline: Lifeline | None = None
+        with contextlib.ExitStack() as held:
+            self._ring = Staging(fabric, RING_SLOTS * SLOT_BYTES)
+            held.callback(self._ring.close)
+            scratch = Staging(fabric, SLOT_BYTES) if terms.checksums else None
+            if scratch:
+                held.callback(scratch.close)
+            regions = [*fabric.regions, Region.of(self._ring.memory)]
+            token = None
+            if terms.rendezvous and terms.transport == "auto":
+                fds = [region.fd for region in regions if region.fd is not None]
+                if reached := Lifeline.reach(terms.rendezvous, fds):
+                    self.lifeline, token = reached
+                    held.callback(self.lifeline.close)
+
+            context = fabric.context(Path(terms.transport, interface, bool(token)))
+            registrations = [*context.registrations, context.register(regions[-1])]
+            held.callback(registrations.clear)
+            self._connection = _ucx.Connection(context.native)
+            held.callback(self._connection.close)
+            *remote_pool, remote_ring = (
+                RemoteRegion(
+                    address=region.address,
+                    size=region.size,
+                    key=seal(registration.key()),
+                    on_gpu=region.on_gpu,
+                    shared=bool(token) and region.fd is not None,
+                )
+                for region, registration in zip(regions, registrations, strict=True)
+            )
+            rows, views = self._describe_pieces()
+            self._parts = link_parts(
+                self._connection, terms, rows, (RING_SLOTS, SLOT_BYTES), scratch
+            )
+            self.keys = Keys(
+                worker=seal(self._connection.address()),
+                regions=remote_pool,
+                ring=remote_ring,
+                ring_slots=RING_SLOTS,
+                slot_bytes=SLOT_BYTES,
+                blocks=fabric.pool._table_blocks,
+                views=np.array(views, "<i8").tobytes(),
+                token=token,
+            )
+            self._held = held.pop_all()
+
+    def run(self, engine: _ucx.Engine, ready: Ready) -> _ucx.Receiver:
+        """Hands the connection to the engine."""
+        if self._receiver:
+            raise ProtocolError("Prefill said twice that it is ready.")
+        self.one_sided = ready.one_sided
+        self._connection.connect(ready.worker)
+        executor = self._fabric.copier.executor
+        self._receiver = _ucx.Receiver(engine, executor, self._parts, self._ring.memory.address)
+        return self._receiver
+
+    def start(self, transfer: int, target: Target) -> _ucx.Grant:
+        assert self._receiver, "grants wait until the peer is connected"
+        ids = [target.ids[table] for table in self._route.tables]
+        starts = [target.starts[table] for table in self._route.tables]
+        return self._receiver.start(_ucx.Extent(transfer, ids, starts, target.end))
+
+    def stop(self, transfer: int) -> None:
+        assert self._receiver, "only a transfer that started is stopped"
+        self._receiver.stop(transfer)
+
+    def close(self) -> None:
+        self._held.close()
+
+    def _describe_pieces(self) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
+        """The route's destinations, for this engine and for prefill."""
+        pool, rows, views = self._fabric.pool, [], list[tuple[int, ...]]()
+        for part in self._route.parts:
+            view = pool._views[part.layer][part.tensor.name]
+            dst, shape = view.native(part.heads.start), (len(part.heads), view.row_bytes)
+            table = self._route.tables.index(pool.spec.layer(part.layer).table)
+            rows.append(piece_row(NOWHERE, dst, shape, part.layer, tables=(0, table)))
+            views.append((self._fabric.region_of[part.layer, part.tensor.name], *dst))
+        return rows, views

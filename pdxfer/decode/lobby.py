@@ -1,0 +1,70 @@
+"""Requests that have no blocks yet: those the caller has not seen, and the line for the pool."""
+
+from pdxfer.decode.request import Request
+from pdxfer.errors import Overloaded
+from pdxfer.transport.graves import Clock
+
+MAX_WAITING_METADATA = 256 << 20
+
+
+class Lobby:
+    """Dicts serve as queues that a request can leave from anywhere."""
+
+    def __init__(self, limit: int, timeout: float, clock: Clock) -> None:
+        self._limit, self._timeout, self._clock = limit, timeout, clock
+        self._metadata_bytes = 0
+        self._waiting: dict[Request, int] = {}
+        self._deadlines: dict[Request, float] = {}
+        self._unseen: dict[Request, None] = {}
+        self._line: dict[Request, None] = {}
+        self._first_in_line: Request | None = None
+
+    def enter(self, request: Request, metadata_bytes: int) -> None:
+        if len(self._waiting) >= self._limit:
+            raise Overloaded(f"Decode has its limit of {self._limit} offers waiting for blocks.")
+        if self._metadata_bytes + metadata_bytes > MAX_WAITING_METADATA:
+            raise Overloaded(f"The waiting offers have {self._metadata_bytes:,} bytes of metadata.")
+        self._metadata_bytes += metadata_bytes
+        self._waiting[request] = metadata_bytes
+        self._deadlines[request] = self._clock() + self._timeout
+        self._unseen[request] = None
+
+    def leave(self, request: Request) -> None:
+        if request in self._waiting:
+            self._metadata_bytes -= self._waiting.pop(request)
+            for queue in (self._deadlines, self._unseen):
+                queue.pop(request, None)
+            self.leave_line(request)
+
+    def next_unseen(self) -> Request | None:
+        request = next(iter(self._unseen), None)
+        if request:
+            del self._unseen[request]
+        return request
+
+    def join_line(self, request: Request) -> None:
+        """Its caller's own deadline applies from here on."""
+        self._deadlines.pop(request, None)
+        self._line[request] = None
+        self._first_in_line = next(iter(self._line))
+
+    def leave_line(self, request: Request) -> None:
+        if self._line.pop(request, True) is None:
+            self._first_in_line = next(iter(self._line), None)
+            self.wake_line()
+
+    def is_next(self, request: Request) -> bool:
+        return request is self._first_in_line
+
+    def wake_line(self) -> None:
+        """The pool calls this from any thread, without the role's lock."""
+        if request := self._first_in_line:
+            request.changed.notify()
+
+    def overdue(self) -> list[Request]:
+        found, now = [], self._clock()
+        for request, deadline in self._deadlines.items():
+            if deadline > now:
+                break
+            found.append(request)
+        return found

@@ -1,0 +1,50 @@
+"""Where a request's tokens go in decode's pool."""
+
+from collections.abc import Mapping
+
+from pdxfer.cache.parsing import whole_number
+from pdxfer.cache.planner import Ids, check_distinct, check_in_pool, used_ids
+from pdxfer.cache.pool import KVPool
+from pdxfer.transport.arguments import BlockTables, ids_by_table
+from pdxfer.transport.routes import token_span
+
+
+class Target:
+    """Checked block ids, held from here until `hold.lift()`."""
+
+    def __init__(
+        self, pool: KVPool, block_ids: BlockTables, tokens: int, cached_tokens: int, owned: bool
+    ) -> None:
+        spec = pool.spec
+        self.cached_tokens = whole_number("cached_tokens", cached_tokens, 0, tokens)
+        self.owned = owned
+        """Whether decode allocated the blocks, and not its caller."""
+        self.ids = ids_by_table(block_ids, pool._table_blocks)
+        self.by_table = isinstance(block_ids, Mapping)
+        self.starts: dict[str, int] = {}
+        written: dict[str, Ids] = {}
+        for table, ids in self.ids.items():
+            blocks = pool._table_blocks[table]
+            self.starts[table], self.end = token_span(spec, table, tokens, self.cached_tokens)
+            written[table] = used_ids(ids, spec.block_size, blocks, self.starts[table], self.end)
+            # Holding checks the written ids for repeats. Ids before a window may be placeholders.
+            if len(written[table]) < len(ids):
+                live = ids[token_span(spec, table, tokens, 0)[0] // spec.block_size :]
+                check_in_pool(live, blocks)
+                check_distinct(live)
+        self.hold = pool._blocks.hold(self.ids if owned else written)
+        needed = spec.blocks_for(tokens)
+        self.packed_ids = {
+            table: ids[:needed].astype("<i4").tobytes() for table, ids in self.ids.items()
+        }
+
+    @classmethod
+    def allocate(cls, pool: KVPool, tokens: int, cached_tokens: int) -> "Target | None":
+        """None while the pool has too few free blocks."""
+        ids = pool._blocks.try_alloc(pool.spec.blocks_for(tokens))
+        if ids is None:
+            return None
+        try:
+            return cls(pool, ids, tokens, cached_tokens, owned=True)
+        finally:
+            pool._blocks.free(ids)  # the hold alone keeps them now, so no pool.free() can take them

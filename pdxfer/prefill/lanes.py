@@ -1,0 +1,37 @@
+"""Chooses each tensor's lane, from its run length, the kind of memory and the link."""
+
+from dataclasses import dataclass
+
+from pdxfer.errors import Unsupported
+from pdxfer.transport._ucx import Lane
+from pdxfer.transport.fabric import Medium
+from pdxfer.transport.messages import LaneChoice
+
+# From this mean run length a put for each run beats packing. On one host none does: the shared ring
+# costs two plain copies on two cores, which is less than the kernel's one.
+_PUT_FROM_BYTES: dict[Medium, int | None] = {"host": None, "rdma": 8 << 10, "tcp": 256 << 10}
+
+
+@dataclass(frozen=True)
+class LaneRule:
+    """The lane of one kind of tensor on one link: `lane`, or put if its runs reach `put_from`."""
+
+    lane: Lane
+    put_from: int | None = None
+
+    @classmethod
+    def choose(cls, wanted: LaneChoice, medium: Medium, unmapped: str | None) -> "LaneRule":
+        """`unmapped` says why decode's memory is not mapped here, if it is not."""
+        if wanted == "mapped" and unmapped:
+            raise Unsupported(f"lane='mapped' is not possible: {unmapped}. Use lane='auto'.")
+        if wanted != "auto":
+            return cls(Lane[wanted])
+        return cls(Lane.packed, _PUT_FROM_BYTES[medium]) if unmapped else cls(Lane.mapped)
+
+    @property
+    def one_sided(self) -> bool:
+        return self.lane is not Lane.packed or self.put_from is not None
+
+    def __str__(self) -> str:
+        longer = f", or put for runs from {self.put_from:,} bytes" if self.put_from else ""
+        return self.lane.name + longer

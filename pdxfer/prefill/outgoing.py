@@ -1,0 +1,143 @@
+"""One request, as prefill's caller sees it."""
+
+import time
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+
+from pdxfer.errors import Aborted, InvalidState, PdxferError, PeerLost, PeerUnreachable
+from pdxfer.prefill.board import PrefillBoard
+from pdxfer.prefill.outbox import Request
+from pdxfer.transport.arguments import BlockTables
+from pdxfer.transport.packing import pack_mapping
+from pdxfer.transport.states import SETTLED
+from pdxfer.transport.stats import TransferStats, bytes_by_lane
+
+# Puts cannot be taken back one by one. A peer that accepts none for this long is cut off.
+_STOP_SECONDS = 5.0
+# Cutting waits for nothing but this rank's own engine and device.
+_CUT_SECONDS = 60.0
+
+
+class Outgoing:
+    """Use it in `async with`, or else end it with `finish()` or `abort()`."""
+
+    def __init__(self, board: PrefillBoard, request: Request, timeout: float) -> None:
+        self._board, self._request, self._timeout = board, request, timeout
+        self._source = request.source
+        self._result = pack_mapping("The result", None)
+        self._is_open = True
+        self._last_layer = 0.0
+
+    @property
+    def request_id(self) -> str:
+        return self._request.id
+
+    @property
+    def tokens(self) -> int:
+        return self._source.tokens
+
+    @property
+    def error(self) -> PdxferError | None:
+        """Why the request failed, as soon as it has. A caller may then stop computing."""
+        return self._request.error
+
+    @property
+    def stats(self) -> TransferStats:
+        request = self._request
+        with self._board.lock:
+            sends = [leg.send for leg in request.legs if leg.send]
+        return TransferStats(
+            lanes=bytes_by_lane(send.bytes for send in sends),
+            grant_wait=max(request.granted - request.began, 0),
+            busy=max((send.busy_seconds for send in sends), default=0),
+            last_layer_wait=self._last_layer and max(request.ended - self._last_layer, 0),
+        )
+
+    def layer(
+        self,
+        layer: int,
+        start: int = 0,
+        end: int | None = None,
+        event: torch.cuda.Event | None = None,
+    ) -> None:
+        """Says that a layer, or its tokens [start, end), is written and will not change.
+
+        Never blocks, and may be called from any thread. On a GPU the bytes are read once `event`
+        has fired, or else once the work now on the current stream is done.
+        """
+        self._check_open()
+        self._source.give(layer, start, end, event)
+        self._last_layer = time.monotonic()
+
+    def extend(self, block_ids: BlockTables) -> None:
+        """Adds source blocks after those given so far."""
+        self._check_open()
+        self._source.extend(block_ids)
+
+    def set_result(self, result: Mapping[str, Any]) -> None:
+        """Sets what decode gets with the end of the request, such as the first token."""
+        self._check_open()
+        self._result = pack_mapping("The result", result)
+
+    async def finish(self, timeout: float | None = None) -> None:
+        """Waits until decode has everything. However it ends, nothing reads the source after."""
+        board, request = self._board, self._request
+        timeout = self._timeout if timeout is None else board.options.patience(timeout)
+        try:
+            with board.lock:
+                if self._is_open and not request.error:
+                    self._is_open = False
+                    self._source.check_complete()
+                    board.outbox.finish(request, self._result)
+            if not await request.changed.wait(lambda: request.ended, timeout):
+                with board.lock:
+                    board.outbox.fail(request, board.outbox.overdue(request, timeout))
+        except BaseException as error:
+            await self._stop(_as_cause(error))
+            raise
+        if request.error:
+            await self._stop(request.error)
+            raise request.error
+
+    async def abort(self, reason: str = "no reason was given") -> None:
+        """Ends the request on both sides, and returns when nothing reads the source blocks."""
+        await self._stop(Aborted(f"Prefill aborted it: {reason}"))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error:
+            await self._stop(_as_cause(error))
+        elif self._is_open or not self._request.ended:
+            await self.finish()
+
+    def _check_open(self) -> None:
+        if not self._is_open:
+            raise InvalidState(f"Request {self.request_id!r} has been finished or aborted.")
+
+    async def _stop(self, cause: PdxferError) -> None:
+        board, request = self._board, self._request
+        with board.lock:
+            self._is_open = False
+            board.outbox.fail(request, cause)
+            for leg in request.legs:
+                if isinstance(request.error, PeerUnreachable):
+                    board.give_up_on(leg.peer)
+        deadline = time.monotonic() + min(_STOP_SECONDS, board.options.timeout)
+        try:
+            await request.changed.wait(lambda: request.settled, deadline - time.monotonic())
+        finally:
+            # Without awaiting, so that not even a second cancellation lets the caller go early.
+            if not request.changed.block(lambda: request.settled, deadline - time.monotonic()):
+                with board.lock:
+                    for leg in request.legs:
+                        if leg.state not in SETTLED:
+                            board.drop(leg.peer, PeerLost(f"{leg.peer} has stopped taking data."))
+                request.changed.block(lambda: request.settled, _CUT_SECONDS)
+
+
+def _as_cause(error: BaseException) -> PdxferError:
+    return Aborted(f"Prefill raised {type(error).__name__}: {error}".removesuffix(": "))

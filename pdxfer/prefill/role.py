@@ -1,0 +1,61 @@
+"""The sending role."""
+
+from collections.abc import Mapping
+from typing import Any, Unpack
+
+from pdxfer.cache.parsing import whole_number
+from pdxfer.cache.pool import KVPool
+from pdxfer.cache.spec import MAX_TOKENS
+from pdxfer.errors import InvalidArgument
+from pdxfer.prefill.board import PrefillBoard
+from pdxfer.prefill.outbox import Request
+from pdxfer.prefill.outgoing import Outgoing
+from pdxfer.prefill.source import Source
+from pdxfer.transport.arguments import Addresses, BlockTables, check_request_id
+from pdxfer.transport.options import Options, RoleOptions
+from pdxfer.transport.packing import pack_mapping
+from pdxfer.transport.role import Role, check_pool
+
+
+class Prefill(Role):
+    """Sends a pool's blocks to decode ranks, layer by layer. With `listen`, they may dial it."""
+
+    def __init__(
+        self, pool: KVPool, listen: str | None = None, **options: Unpack[RoleOptions]
+    ) -> None:
+        self._board = PrefillBoard(check_pool(pool), Options(**options))
+        super().__init__(self._board, listen)
+
+    def send(
+        self,
+        request_id: str,
+        block_ids: BlockTables,
+        tokens: int,
+        to: Addresses | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
+    ) -> Outgoing:
+        """Offers a request at once, and waits for nothing.
+
+        `to` has the addresses of one decode replica's ranks. Without it, the request goes to the
+        ranks that ask for it with `expect(source=)`.
+        """
+        board = self._board
+        board.check_open()
+        if to is None and not self.address:
+            raise InvalidArgument("send() needs `to`, unless this prefill was given `listen`.")
+        timeout = board.options.patience(timeout)
+        tokens = whole_number("tokens", tokens, 0, MAX_TOKENS)
+        request = Request(
+            check_request_id(request_id),
+            Source(board.engine, board.fabric, block_ids, tokens),
+            pack_mapping("metadata", metadata),
+            board.changed.sibling(),
+        )
+        with board.lock:
+            board.check_open()
+            board.outbox.begin(request, None if to is None else self._dial("to", to))
+        return Outgoing(board, request, timeout)
+
+    def _in_flight(self) -> int:
+        return len(self._board.outbox.in_flight)

@@ -1,0 +1,120 @@
+"""A request's source blocks, and how far each of its layers is computed."""
+
+import threading
+
+import numpy as np
+import torch
+
+from pdxfer.cache.copier import Mark
+from pdxfer.cache.parsing import whole_number
+from pdxfer.cache.planner import Ids, check_distinct, check_in_pool
+from pdxfer.errors import InvalidArgument, InvalidBlocks, InvalidLayer
+from pdxfer.transport import _ucx
+from pdxfer.transport.arguments import BlockTables, ids_by_table
+from pdxfer.transport.fabric import Fabric
+from pdxfer.transport.routes import token_span
+
+_GIVEN = -1
+
+
+class Source:
+    """Thread-safe. It has a lock of its own, so that a forward pass never waits for the role's."""
+
+    def __init__(
+        self, engine: _ucx.Engine, fabric: Fabric, block_ids: BlockTables, tokens: int
+    ) -> None:
+        self.tokens = tokens
+        self._pool, self._mark = fabric.pool, fabric.copier.mark
+        self._spec = spec = self._pool.spec
+        self._lock = threading.Lock()
+        self._blocks = spec.blocks_for(tokens)
+        self._ids = {table: np.empty(0, np.int64) for table in self._pool._table_blocks}
+        self._tokens_with_blocks = dict.fromkeys(self._ids, 0)
+        # By layer: the tokens before this one have been given, or _GIVEN for all.
+        self._reached = dict.fromkeys(self._pool.layers, 0)
+        # Ranges that came before their turn, by layer and first token.
+        self._early: dict[int, dict[int, tuple[int, Mark]]] = {}
+        self._events: list[torch.cuda.Event] = []  # alive for as long as the engine may query them
+        self.native = _ucx.Source(engine, len(self._ids), self._blocks)
+        self.extend(block_ids)
+
+    def extend(self, block_ids: BlockTables) -> None:
+        added = ids_by_table(block_ids, self._ids)
+        with self._lock:
+            joined = {table: np.concatenate((self._ids[table], added[table])) for table in added}
+            for table, ids in joined.items():
+                # An engine may have recycled the blocks before a window.
+                live = ids[
+                    token_span(self._spec, table, self.tokens, 0)[0] // self._spec.block_size :
+                ]
+                check_in_pool(live, self._pool._table_blocks[table])
+                check_distinct(live)
+            for number, (table, ids) in enumerate(joined.items()):
+                known = min(len(self._ids[table]), self._blocks)
+                self.native.set_ids(number, known, ids[known : self._blocks])
+                self._ids[table] = ids
+                self._tokens_with_blocks[table] = len(ids) * self._spec.block_size
+
+    def ids_so_far(self, table: str, end: int) -> Ids:
+        """Ids for the tokens before `end`, to estimate run lengths. Unknown ones count as apart."""
+        ids = self._ids[table]
+        missing = self._spec.blocks_for(end) - len(ids)
+        return ids if missing <= 0 else np.concatenate((ids, np.zeros(missing, np.int64)))
+
+    def give(self, layer: int, start: int, end: int | None, event: Mark) -> None:
+        if type(layer) is not int or layer not in self._reached:
+            layer = self._pool._check_layer(layer)
+        if end is None and start == 0:
+            end = self.tokens
+        else:
+            start = whole_number("start", start, 0, self.tokens)
+            end = whole_number("end", self.tokens if end is None else end, start, self.tokens)
+        if event is None:
+            event = self._mark()
+        elif not isinstance(event, torch.cuda.Event):
+            raise InvalidArgument(f"event is a {type(event).__name__}, not a torch.cuda.Event.")
+        with self._lock:
+            self._check(layer, start, end)
+            if start == self._reached[layer]:
+                self._pass_on(layer, end, event)
+            elif start < end:
+                self._early.setdefault(layer, {})[start] = end, event
+            early = self._early.get(layer)
+            while early and self._reached[layer] in early:
+                self._pass_on(layer, *early.pop(self._reached[layer]))
+
+    def check_complete(self) -> None:
+        with self._lock:
+            missing = [layer for layer, reached in self._reached.items() if reached != _GIVEN]
+            if missing and self.tokens:
+                raise InvalidLayer(
+                    f"The layers {missing} were never given in full: layer {missing[0]} has "
+                    f"{self._reached[missing[0]]} of {self.tokens} tokens. Call layer() for each."
+                )
+
+    def _check(self, layer: int, start: int, end: int) -> None:
+        reached, early = self._reached[layer], self._early.get(layer)
+        if (
+            reached == _GIVEN
+            or start < reached
+            or (early and any(at < end and start < stop for at, (stop, _) in early.items()))
+        ):
+            raise InvalidLayer(
+                f"Layer {layer} was given twice, for some of tokens {start} to {end}."
+            )
+        table = self._spec.layer(layer).table
+        if end > self._tokens_with_blocks[table]:
+            raise InvalidBlocks(
+                f"{end} tokens need {self._spec.blocks_for(end)} blocks of "
+                f"{self._spec.block_size}, and {len(self._ids[table])} were given. "
+                "Pass more to send() or extend()."
+            )
+
+    def _pass_on(self, layer: int, end: int, event: Mark) -> None:
+        self._reached[layer] = _GIVEN if end == self.tokens else end
+        if self._spec.opaque:  # only whole blocks move
+            size = self._spec.block_size
+            end = self._blocks * size if end == self.tokens else end - end % size
+        if event:
+            self._events.append(event)
+        self.native.ready(layer, end, event.cuda_event if event else 0)

@@ -1,0 +1,73 @@
+"""Addresses as people write them, and the network interface behind each."""
+
+import ipaddress
+import socket
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+import psutil
+
+from pdxfer.errors import InvalidArgument, TransportError
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: object, listening: bool = False) -> "Address":
+        """Takes `host:port`, with or without `tcp://`, and IPv6 as `[::1]:port`."""
+        written = text.strip() if isinstance(text, str) else ""
+        try:
+            url = urlsplit(written if "://" in written else f"tcp://{written}")
+            host, port = url.hostname, url.port
+            plain = url.scheme == "tcp" and url.path in ("", "/") and "@" not in url.netloc
+            if host and port is not None and plain and not url.query and not url.fragment:
+                host = "0.0.0.0" if host == "*" else host.encode("idna").decode()
+                if all(c.isalnum() or c in ".-_:%" for c in host) and (port or listening):
+                    return cls(host, port)
+        except ValueError:
+            pass
+        raise InvalidArgument(
+            f"The address {text!r} is not like tcp://127.0.0.1:9881, host:9881 or [::1]:9881."
+        )
+
+    def __str__(self) -> str:
+        return (
+            f"tcp://[{self.host}]:{self.port}" if self.is_ipv6 else f"tcp://{self.host}:{self.port}"
+        )
+
+    @property
+    def is_ipv6(self) -> bool:
+        return ":" in self.host
+
+    def resolved(self) -> "Address":
+        """With a number for a host name, IPv4 if it has both. Raises OSError."""
+        found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
+        best = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        return Address(str(best[4][0]), self.port)
+
+
+def ip_of(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    ip = ipaddress.ip_address(host.partition("%")[0])
+    return ip.ipv4_mapped or ip if isinstance(ip, ipaddress.IPv6Address) else ip
+
+
+def interface_for(local_host: str | None, peer_host: str) -> str:
+    """The interface that has `local_host`, or else the one that leads to the peer."""
+    if local_host and not ip_of(local_host).is_unspecified:
+        local = ip_of(local_host)
+    else:
+        peer = ip_of(peer_host)
+        family = socket.AF_INET if peer.version == 4 else socket.AF_INET6
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect((str(peer), 9))  # picks a route, and sends nothing
+            local = ip_of(probe.getsockname()[0])
+    if local.is_loopback:
+        return "lo"
+    for name, entries in psutil.net_if_addrs().items():
+        for entry in entries:
+            if entry.family in (socket.AF_INET, socket.AF_INET6) and ip_of(entry.address) == local:
+                return str(name).partition(":")[0]
+    raise TransportError(f"No network interface has the address {local}.")

@@ -1,0 +1,154 @@
+"""A role's UCX contexts, with its pool registered in each."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path as FilePath
+from typing import Literal
+
+from pdxfer.cache.copier import Copier
+from pdxfer.cache.memory import HostMemory
+from pdxfer.cache.pool import KVPool
+from pdxfer.errors import TransportError, Unsupported
+from pdxfer.transport import _ucx, library
+from pdxfer.transport.messages import Transport
+
+RING_SLOTS = 8
+SLOT_BYTES = 512 << 10
+
+Medium = Literal["host", "rdma", "tcp"]
+
+_SETTINGS = {
+    # With peer error handling, UCX otherwise emulates puts with active messages.
+    "RNDV_THRESH": "inf",
+    # And it otherwise drops its shared-memory transports.
+    "MM_ERROR_HANDLING": "y",
+    # Memory is registered once, by hand, so UCX has no need to hook mmap and malloc.
+    "RCACHE_ENABLE": "n",
+    "TCP_CONN_NB": "y",
+}
+
+
+@dataclass(frozen=True)
+class Region:
+    """Registered memory."""
+
+    address: int
+    size: int
+    on_gpu: bool = False
+    fd: int | None = None
+
+    @classmethod
+    def of(cls, memory: HostMemory) -> "Region":
+        return cls(memory.address, memory.size, fd=memory.fd)
+
+
+@dataclass(frozen=True)
+class Path:
+    """What UCX may use to reach a peer."""
+
+    transport: Transport
+    interface: str
+    same_host: bool
+    cross_process_copy: bool = True
+
+
+class Context:
+    def __init__(self, path: Path, devices: Sequence[str] | None, regions: list[Region]) -> None:
+        self.native = _ucx.Context(_settings(path, devices))
+        self.transports = transports_of(self.native)
+        has_rdma = any(name.startswith(("rc", "dc", "srd")) for name, _ in self.transports)
+        self.medium: Medium = "host" if path.same_host else "rdma" if has_rdma else "tcp"
+        self.registrations = [self.register(region) for region in regions]
+
+    def register(self, region: Region) -> _ucx.Registration:
+        return _ucx.Registration(self.native, region.address, region.size, region.on_gpu)
+
+
+class Fabric:
+    """Used by one thread at a time. Peers on the same path share a context."""
+
+    def __init__(self, pool: KVPool, devices: Sequence[str] | None) -> None:
+        self.pool = pool
+        self.copier = Copier(pool.device)
+        self.regions, self.region_of = _regions(pool)
+        self._devices = devices
+        self._contexts: dict[Path, Context] = {}
+
+    def context(self, path: Path) -> Context:
+        if path not in self._contexts:
+            self._contexts[path] = Context(path, self._devices, self.regions)
+        return self._contexts[path]
+
+    def close(self) -> None:
+        self._contexts.clear()
+        self.copier.close()
+
+
+@contextlib.contextmanager
+def ucx_errors() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, OSError) as error:
+        raise TransportError(f"{error}. Run `pdxfer doctor` on both hosts.") from None
+
+
+def transports_of(context: _ucx.Context) -> list[tuple[str, str]]:
+    """Each transport that a context uses, with its device."""
+    return re.findall(r"resource \d+\s*:.* (\w+)/(\S+)$", context.describe(), re.M)
+
+
+def rdma_ports() -> list[str]:
+    """This host's active RDMA ports, as UCX names them."""
+    states = sorted(FilePath("/sys/class/infiniband").glob("*/ports/*/state"))
+    return [f"{path.parts[-4]}:{path.parts[-2]}" for path in states if "ACTIVE" in path.read_text()]
+
+
+def check_rdma() -> None:
+    if not library.load().has_verbs or not rdma_ports():
+        raise Unsupported(
+            f"transport='rdma' needs a UCX with verbs and an active RDMA port. This host has the "
+            f"{library.load().origin} UCX and the ports {rdma_ports()}. See `pdxfer doctor`."
+        )
+
+
+def _settings(path: Path, devices: Sequence[str] | None) -> dict[str, str]:
+    """UCX_ variables that the user set win, except for the transports.
+
+    Nothing stops a late write through shared memory or CUDA IPC but the writer itself, so those are
+    only for a peer with a lifeline.
+    """
+    cards: Sequence[str] = ()
+    if path.transport == "rdma" or (path.transport == "auto" and path.interface != "lo"):
+        cards = rdma_ports() if devices is None else devices
+    if path.same_host:
+        excluded, cards = ["ib"] if path.cross_process_copy else ["ib", "cma", "knem"], ()
+    else:
+        excluded = ["sm", "cuda_ipc", *(["tcp"] if path.transport == "rdma" else [])]
+        excluded += ["ib"] if path.transport == "tcp" else []
+    interfaces = [] if path.transport == "rdma" else [path.interface]
+    usable_cards = cards if library.load().has_verbs else ()
+    settings = _SETTINGS | {"NET_DEVICES": ",".join([*usable_cards, *interfaces])}
+    chosen = {name: value for name, value in settings.items() if f"UCX_{name}" not in os.environ}
+    return chosen | {"TLS": "^" + ",".join(excluded)}
+
+
+def _regions(pool: KVPool) -> tuple[list[Region], dict[tuple[int, str], int]]:
+    """One region for each allocation behind the pool, and each tensor's, by layer and name."""
+    allocations = {
+        (layer, name): tensor.untyped_storage().data_ptr()
+        for layer in pool.layers
+        for name, tensor in pool.layer(layer).items()
+    }
+    spans: dict[int, tuple[int, int]] = {}
+    for (layer, name), allocation in allocations.items():
+        view = pool._views[layer][name]
+        start, end = spans.get(allocation, (view.address, view.end))
+        spans[allocation] = min(start, view.address), max(end, view.end)
+    on_gpu = pool.device.type == "cuda"
+    regions = [Region(start, end - start, on_gpu) for start, end in spans.values()]
+    numbers = {allocation: number for number, allocation in enumerate(spans)}
+    region_of = {tensor: numbers[allocation] for tensor, allocation in allocations.items()}
+    return [Region.of(pool._memory)] if pool._memory else regions, region_of

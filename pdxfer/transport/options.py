@@ -1,0 +1,58 @@
+"""The settings that both roles take. docs/interface.md describes each."""
+
+from collections.abc import Sequence
+from os import PathLike
+from typing import TypedDict, get_args
+
+from pdxfer.cache.parsing import seconds
+from pdxfer.errors import InvalidArgument
+from pdxfer.transport.arguments import one_of
+from pdxfer.transport.fabric import check_rdma
+from pdxfer.transport.keys import SharedKey
+from pdxfer.transport.messages import LaneChoice, Transport
+
+
+class RoleOptions(TypedDict, total=False):
+    transport: Transport
+    timeout: float
+    lane: LaneChoice
+    checksums: bool
+    key: str | None
+    key_file: str | PathLike[str] | None
+    insecure: bool
+    devices: Sequence[str] | None
+    peer_timeout: float
+
+
+class Options:
+    def __init__(
+        self,
+        *,
+        transport: Transport = "auto",
+        timeout: float = 30,
+        lane: LaneChoice = "auto",
+        checksums: bool = False,
+        key: str | None = None,
+        key_file: str | PathLike[str] | None = None,
+        insecure: bool = False,
+        devices: Sequence[str] | None = None,
+        peer_timeout: float = 15,
+    ) -> None:
+        self.transport: Transport = one_of("transport", transport, get_args(Transport))
+        self.lane: LaneChoice = one_of("lane", lane, get_args(LaneChoice))
+        self.timeout = seconds("timeout", timeout)
+        self.peer_timeout = seconds("peer_timeout", peer_timeout)
+        self.checksums = bool(checksums)
+        self.key = SharedKey.find(key, key_file)
+        self.insecure = insecure is True
+        self.devices = devices.split(",") if isinstance(devices, str) else devices
+        if not self.timeout or not self.peer_timeout:
+            raise InvalidArgument(
+                f"timeout is {timeout} and peer_timeout is {peer_timeout}. Both must be above 0."
+            )
+        if transport == "rdma":
+            check_rdma()
+
+    def patience(self, timeout: float | None) -> float:
+        """A call's own timeout, or else the role's."""
+        return self.timeout if timeout is None else seconds("timeout", timeout)

@@ -1,0 +1,319 @@
+"""A role's peers: dials and greets them, hands on what they say, and drops them."""
+
+import abc
+import logging
+import os
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import ClassVar, Generic, Literal, TypeVar
+
+from pdxfer.cache.pool import KVPool
+from pdxfer.errors import (
+    Aborted,
+    AddressUnavailable,
+    InvalidArgument,
+    InvalidState,
+    Overloaded,
+    PdxferError,
+    PeerLost,
+    PeerUnreachable,
+    ProtocolError,
+    SpecMismatch,
+    TransportError,
+)
+from pdxfer.transport import _ucx, messages
+from pdxfer.transport.addresses import Address, interface_for, ip_of
+from pdxfer.transport.channel import Channel, Line
+from pdxfer.transport.fabric import Fabric, ucx_errors
+from pdxfer.transport.lifeline import Rendezvous
+from pdxfer.transport.messages import Goodbye, Hello, Message
+from pdxfer.transport.options import Options
+from pdxfer.transport.peer import LegT, LinkT, Peer, Terms
+from pdxfer.transport.reactor import Reactor
+from pdxfer.transport.routes import Rank, Route, check_compatible
+from pdxfer.transport.signals import Signal
+
+log = logging.getLogger(__name__)
+
+MAX_PEERS = 1024
+# UCX may notice that a peer closed before ZeroMQ has delivered its last words.
+_LAST_WORDS_SECONDS = 1.0
+T = TypeVar("T")
+
+
+class Switchboard(abc.ABC, Generic[LinkT, LegT]):
+    """Everything but the constructor and `shut_down` runs under `lock`."""
+
+    role: ClassVar[Literal["prefill", "decode"]]
+
+    def __init__(self, pool: KVPool, options: Options) -> None:
+        self.options = options
+        self.rank = Rank(self.role, pool.spec, pool.shard, pool.layers)
+        self.lock = threading.RLock()
+        self.changed = Signal(self.lock)
+        self.closed = False
+        self.address: Address | None = None
+        self._bound_host: str | None = None
+        self._epoch = secrets.token_hex(8)
+        self._other = "decode" if self.role == "prefill" else "prefill"
+        self._peers: dict[Line, Peer[LinkT, LegT]] = {}
+        self._dialled: dict[Address, Peer[LinkT, LegT]] = {}
+        self._linked: dict[int, tuple[Peer[LinkT, LegT], _ucx.Sender | _ucx.Receiver]] = {}
+        self.fabric = Fabric(pool, options.devices)
+        self.engine = _ucx.Engine()
+        # Registering and mapping a large pool takes seconds, which other peers must not wait for.
+        self._builder = ThreadPoolExecutor(1, "pdxfer-link")
+        self._reactor = Reactor(self.lock, f"pdxfer-{self.role}")
+        self._reactor.watch(self.engine.events_fd, self._read_events)
+        self._reactor.on_tick.append(self._tick)
+        self._channel = Channel(self._reactor, self, options.key, options.peer_timeout)
+
+    @abc.abstractmethod
+    def _on_hello(self, peer: Peer[LinkT, LegT], terms: Terms) -> None: ...
+
+    @abc.abstractmethod
+    def _on_message(self, peer: Peer[LinkT, LegT], message: Message) -> None: ...
+
+    @abc.abstractmethod
+    def _on_event(
+        self, peer: Peer[LinkT, LegT], kind: _ucx.EventKind, transfer: int, text: str
+    ) -> None: ...
+
+    @abc.abstractmethod
+    def _on_drop(self, peer: Peer[LinkT, LegT], error: PdxferError) -> None: ...
+
+    @abc.abstractmethod
+    def _abort_all(self, error: PdxferError) -> None: ...
+
+    @abc.abstractmethod
+    def _expire(self) -> None: ...
+
+    def start(self, listen: str | None) -> None:
+        try:
+            if listen is not None:
+                self._listen(Address.parse(listen, listening=True))
+            self._reactor.start()
+        except BaseException:
+            self.shut_down()
+            raise
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise InvalidState(f"This {self.role} is closed.")
+
+    def dialled(self, address: Address) -> Peer[LinkT, LegT] | None:
+        return self._dialled.get(address)
+
+    def dial(self, address: Address) -> Peer[LinkT, LegT]:
+        """The peer at an address, which may not have answered yet."""
+        self.check_open()
+        if address not in self._dialled:
+            self._check_room()
+            peer = self._add(self._channel.dial(address), f"{self._other} at {address}")
+            self._dialled[address] = peer
+            self._greet(peer)
+        return self._dialled[address]
+
+    def give_up_on(self, peer: Peer[LinkT, LegT]) -> None:
+        """Stops dialling a peer that never answered, unless somebody still waits for it."""
+        if not peer.terms and not peer.legs and not peer.waiters:
+            self.drop(peer, PeerUnreachable(f"{peer} did not answer."))
+
+    def drop(self, peer: Peer[LinkT, LegT], error: PdxferError) -> None:
+        if peer.error:
+            return
+        expected = self.closed or isinstance(error, PeerLost | PeerUnreachable)
+        log.log(logging.INFO if expected else logging.WARNING, "Dropping %s: %s", peer, error)
+        peer.error, peer.connected = error, False
+        peer.send(messages.failure(Goodbye, error))
+        peer.line.close()
+        peer.close_rendezvous()
+        del self._peers[peer.line]
+        self._dialled = {
+            address: kept for address, kept in self._dialled.items() if kept is not peer
+        }
+        self._on_drop(peer, error)
+        for linked, running in self._linked.values():
+            if linked is peer:
+                running.close()
+                break
+        else:
+            if peer.link:
+                peer.link.close()
+        self.changed.notify()
+
+    def shut_down(self) -> None:
+        with self.lock:
+            self.closed = True
+            self._abort_all(Aborted(f"The {self.role} was closed."))
+            for peer in list(self._peers.values()):
+                self.drop(peer, PeerLost(f"The {self.role} was closed."))
+        self._builder.shutdown(cancel_futures=True)
+        self._reactor.stop()
+        self.engine.shut_down()
+        with self.lock:
+            self._read_events()
+        self._channel.close()
+        self._reactor.close()
+        self.fabric.close()
+
+    def on_frame(self, line: Line, frame: bytes) -> None:
+        peer = self._peers.get(line) or self._add(line, f"a caller from {line.peer_host}")
+        try:
+            self.check_open()
+            if not frame and peer.terms:
+                return  # a probe
+            message = messages.decode(frame)
+            if isinstance(message, Goodbye):
+                self.drop(peer, message.as_error(f"{peer} hung up", PeerLost))
+            elif isinstance(message, Hello) == bool(peer.terms):
+                raise ProtocolError(f"{peer} must say hello first, and only once.")
+            elif isinstance(message, Hello):
+                self._read_hello(peer, message)
+            elif message:
+                self._on_message(peer, message)
+        except PdxferError as error:
+            self.drop(peer, error)
+        except Exception:
+            self.drop(peer, ProtocolError(f"A message of {peer} could not be handled."))
+            raise
+
+    def on_lost(self, line: Line, kind: type[PdxferError], why: str) -> None:
+        if peer := self._peers.get(line):
+            self.drop(peer, kind(f"{peer} {why}"))
+
+    def _listen(self, address: Address) -> None:
+        try:
+            resolved = address.resolved()
+        except OSError as error:
+            raise AddressUnavailable(f"Cannot listen on {address}: {error}.") from None
+        if not (ip_of(resolved.host).is_loopback or self.options.key or self.options.insecure):
+            raise InvalidArgument(
+                f"{address} is beyond loopback, where anybody could write to this process. Give "
+                "both sides a key from `pdxfer keygen`, or pass insecure=True."
+            )
+        self._bound_host = resolved.host
+        self.address = Address(address.host, self._channel.listen(resolved))
+
+    def _add(self, line: Line, name: str) -> Peer[LinkT, LegT]:
+        peer = self._peers[line] = Peer[LinkT, LegT](line, name)
+        return peer
+
+    def _check_room(self) -> None:
+        if len(self._peers) > MAX_PEERS:
+            raise Overloaded(f"This {self.role} has its limit of {MAX_PEERS} peers.")
+
+    def _greet(self, peer: Peer[LinkT, LegT]) -> None:
+        options, rank = self.options, self.rank
+        if self.role == "prefill" and options.transport == "auto":
+            try:
+                peer.rendezvous = Rendezvous()
+            except OSError as error:
+                log.warning("No Unix sockets (%s), so peers on this host use the network.", error)
+        hello = Hello(
+            role=self.role,
+            epoch=self._epoch,
+            name=str(self.address or f"{socket.gethostname()}, pid {os.getpid()}"),
+            spec=messages.spec_fields(rank.spec),
+            shard=messages.shard_fields(rank.shard, rank.layers),
+            transport=options.transport,
+            lane=options.lane,
+            checksums=options.checksums,
+            rendezvous=peer.rendezvous.name if peer.rendezvous else None,
+        )
+        peer.send(hello)
+
+    def _read_hello(self, peer: Peer[LinkT, LegT], hello: Hello) -> None:
+        if peer not in self._dialled.values():
+            self._check_room()
+            peer.name = f"{hello.role} at {hello.name}"
+            self._greet(peer)  # also to one that is refused, so that it sees the cause for itself
+        if hello.role == self.role:
+            raise SpecMismatch(f"{peer} is a {hello.role} too. Connect a prefill to a decode.")
+        spec, shard = messages.read_spec_and_shard(hello)
+        rank = Rank(hello.role, spec, shard, shard.layers_of(spec))
+        if shard.tp_size * shard.pp_size > 1:
+            peer.name += f" ({shard})"
+        check_compatible(self.rank, rank, peer.name)
+        peer.terms = Terms(
+            rank,
+            Route(self.rank, rank) if self.role == "prefill" else Route(rank, self.rank),
+            _agree("transport", self.options.transport, hello.transport, peer.name),
+            _agree("lane", self.options.lane, hello.lane, peer.name),
+            self.options.checksums or hello.checksums,
+            hello.rendezvous,
+        )
+        log.info("Hello from %s, epoch %s.", peer, hello.epoch)
+        if peer.is_bystander:
+            peer.close_rendezvous()
+            self._set_connected(peer)
+        self._on_hello(peer, peer.terms)
+
+    def _build(
+        self, peer: Peer[LinkT, LegT], make: Callable[[str], LinkT], then: Callable[[LinkT], None]
+    ) -> None:
+        """Runs `make(interface)` off the control thread, and `then(link)` if the peer is there."""
+        if peer.has_begun_link:
+            raise ProtocolError(f"{peer} sent its keys twice.")
+        peer.has_begun_link = True
+        host = None if peer in self._dialled.values() else self._bound_host
+
+        def work() -> None:
+            try:
+                with ucx_errors():
+                    link = make(interface_for(host, peer.line.peer_host))
+                    with self.lock:
+                        if peer.error:
+                            return link.close()
+                        peer.link = link
+                        then(link)
+            except Exception as error:
+                cause = error if isinstance(error, PdxferError) else TransportError(repr(error))
+                with self.lock:
+                    self.drop(peer, cause)
+
+        self._builder.submit(work)
+
+    def _run_link(self, peer: Peer[LinkT, LegT], running: _ucx.Sender | _ucx.Receiver) -> None:
+        self._linked[running.id] = peer, running
+
+    def _set_connected(self, peer: Peer[LinkT, LegT]) -> None:
+        peer.connected = not peer.error
+        self.changed.notify()
+
+    def _read_events(self) -> None:
+        kinds = _ucx.EventKind
+        for kind, link, transfer, text in self.engine.take_events():
+            peer, _ = self._linked.pop(link) if kind is kinds.closed else self._linked[link]
+            if kind is kinds.connected:
+                self._set_connected(peer)
+            elif kind is kinds.violated:
+                self.drop(peer, ProtocolError(f"{peer} broke the protocol: {text}."))
+            elif kind is kinds.broken:
+                cause = PeerLost if peer.connected else TransportError
+                error = cause(f"The data path to {peer} failed. {text}.")
+                peer.deadline = time.monotonic() + _LAST_WORDS_SECONDS, error
+            self._on_event(peer, kind, transfer, text)
+
+    def _tick(self) -> None:
+        now = time.monotonic()
+        for peer in list(self._peers.values()):
+            if peer.terms or peer.legs or peer.waiters:
+                peer.idle_since = now
+            if peer.deadline and now > peer.deadline[0]:
+                self.drop(peer, peer.deadline[1])
+            elif now > peer.idle_since + self.options.timeout:
+                self.give_up_on(peer)
+        self._expire()
+
+
+def _agree(name: str, ours: T, theirs: T, peer: str) -> T:
+    if "auto" not in (ours, theirs) and ours != theirs:
+        raise SpecMismatch(
+            f"{peer} has {name}={theirs!r}, this side has {ours!r}. Leave one of them at 'auto'."
+        )
+    return theirs if ours == "auto" else ours
