@@ -35,3 +35,5 @@ $(VENV)/.built: $(VENV)/.installed setup.py $(NATIVE)
 
 clean:
 	rm -rf build dist *.egg-info pdxfer/*.so pdxfer/*/*.so $(VENV)
+
+include make/gpu.mk

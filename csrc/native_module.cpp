@@ -5,6 +5,7 @@
 #include "cpu/cpu_executor.h"
 #include "ledger.h"
 #include "python_plan.h"
+#include "relay_executor.h"
 
 namespace pdxfer {
 namespace {
@@ -17,6 +18,14 @@ nb::ndarray<nb::numpy, int64_t> to_numpy(std::vector<int64_t> values,
   kept->reserve(1);  // an empty array needs an address too
   nb::capsule owner(kept, [](void* p) noexcept { delete static_cast<std::vector<int64_t>*>(p); });
   return {kept->data(), shape, owner};
+}
+
+nb::tuple to_numpy(IndexedPlan plan) {
+  constexpr size_t kColumns = sizeof(TensorCopy) / sizeof(int64_t);
+  const auto* first = reinterpret_cast<const int64_t*>(plan.tensors.data());
+  const size_t rows = plan.tensors.size(), tokens = plan.indices.size() / 4;
+  return nb::make_tuple(to_numpy({first, first + rows * kColumns}, {rows, kColumns}),
+                        to_numpy(std::move(plan.indices), {tokens, 4}));
 }
 
 BlockTable table_of(const AnyIds& ids, int64_t block_size, int64_t end) {
@@ -46,6 +55,7 @@ void bind_plan(nb::module_& module) {
   nb::class_<OwnedPlan>(module, "CopyPlan")
       .def("__init__", make_plan)
       .def_prop_ro("bytes", [](const OwnedPlan& self) { return self.plan.bytes(); })
+      .def("indexed", [](const OwnedPlan& self) { return to_numpy(IndexedPlan(self.on_host())); })
       .def("count_runs",
            [](const OwnedPlan& self) {
              int64_t count = 0;
@@ -63,7 +73,32 @@ void bind_plan(nb::module_& module) {
 }
 
 void bind_executors(nb::module_& module) {
-  nb::class_<Executor>(module, "Executor");
+  nb::class_<Executor>(module, "Executor")
+      .def(
+          "submit",
+          [](Executor& self, const std::vector<const OwnedPlan*>& owned) {
+            std::vector<CopyPlan> plans;
+            for (const OwnedPlan* one : owned) plans.push_back(one->on_host());
+            return self.submit(plans, Reuse::later);
+          },
+          nb::call_guard<nb::gil_scoped_release>())
+      .def("finished", &Executor::finished)
+      .def("has_fired", &Executor::has_fired);
+  nb::class_<RelayExecutor, Executor>(module, "RelayExecutor")
+      .def(nb::init<uint64_t, uint64_t, uint64_t>())
+      .def("take",
+           [](RelayExecutor& self) -> nb::object {
+             auto batch = [&] {
+               const nb::gil_scoped_release without_gil;
+               return self.take();
+             }();
+             if (!batch) return nb::none();
+             nb::list plans;
+             for (IndexedPlan& plan : *batch) plans.append(to_numpy(std::move(plan)));
+             return plans;
+           })
+      .def("finish", &RelayExecutor::finish)
+      .def("close", &RelayExecutor::close);
   nb::class_<CpuExecutor, Executor>(module, "CpuExecutor")
       .def(nb::init<int, const std::string&>(), "threads"_a, "simd"_a = "")
       .def(

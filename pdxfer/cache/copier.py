@@ -1,12 +1,19 @@
 """Runs plans on whichever processor reaches a pool's memory."""
 
-from collections.abc import Callable
+import weakref
+from typing import TYPE_CHECKING
 
 import torch
 
-from pdxfer._native import CopyPlan, Executor
+from pdxfer._native import CopyPlan, CpuExecutor, Executor
+from pdxfer.cache.gpu import pinning
+from pdxfer.cache.gpu.fallback import TorchCopies
+from pdxfer.cache.gpu.self_test import kernel_fault, new_executor
 from pdxfer.cache.planner import cpu_executor
-from pdxfer.errors import Unsupported
+from pdxfer.errors import InvalidState
+
+if TYPE_CHECKING:
+    from pdxfer._cuda import CudaExecutor
 
 Mark = torch.cuda.Event | None
 
@@ -14,45 +21,81 @@ Mark = torch.cuda.Event | None
 class Pin:
     """Host memory that a GPU can reach. Close it before the memory is unmapped."""
 
-    def __init__(self, unpin: Callable[[], None] | None = None) -> None:
-        self._unpin = unpin
+    def __init__(self, device: torch.device | None, address: int, nbytes: int) -> None:
+        self._unpin = None
+        if device and nbytes and pinning.pin(device, address, nbytes):
+            # Also at exit, which memory that is left pinned can stall for a long time.
+            self._unpin = weakref.finalize(self, pinning.unpin, address, nbytes)
 
     def close(self) -> None:
         """May be called twice."""
-        unpin, self._unpin = self._unpin, None
-        if unpin:
-            unpin()
+        if self._unpin:
+            self._unpin()
 
 
 class Copier:
     """Copies between the memory of one device and the host's. Thread-safe."""
 
     def __init__(self, device: torch.device) -> None:
-        if device.type != "cpu":
-            raise Unsupported(f"There is no copy executor for {device}.")
+        if device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
         self.device = device
-        self._executor = cpu_executor()
+        self.has_kernels = device.type == "cuda" and not kernel_fault(device)
+        self._copies: CpuExecutor | CudaExecutor | TorchCopies | None
+        if self.has_kernels:
+            self._copies = new_executor(device)
+        else:
+            self._copies = TorchCopies(device) if device.type == "cuda" else cpu_executor()
 
     @property
     def executor(self) -> Executor:
-        """For the transfer engine."""
-        return self._executor
+        """For the transfer engine, which must stop before this copier closes."""
+        copies = self._open()
+        return copies.executor if isinstance(copies, TorchCopies) else copies
 
     def mark(self) -> Mark:
         """Stands for the work that this thread has given the device so far."""
-        return None
+        if self.device.type != "cuda":
+            return None
+        event = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
+        event.record(torch.cuda.current_stream(self.device))
+        return event
 
     def run(self, plan: CopyPlan, after: Mark = None) -> None:
         """Waits for a mark, copies, and returns with the bytes in place. Releases the GIL."""
-        self._executor.run(plan)
+        self._run(plan, after, "auto")
 
     def write_back(self, plan: CopyPlan, after: Mark = None) -> None:
         """As `run`, for a plan into host pages. Give it all layers, so that pages move whole."""
-        self._executor.run(plan)
+        self._run(plan, after, "staged")
+
+    def launch(self, plan: CopyPlan, backend: str, unroll: int, block_quota: int) -> None:
+        """Starts a copy on this thread's current stream. On a CPU it returns when it is done."""
+        copies = self._open()
+        if isinstance(copies, CpuExecutor):
+            copies.run(plan)
+        else:
+            stream = torch.cuda.current_stream(self.device).cuda_stream
+            copies.launch(plan, stream, backend, unroll, block_quota)
 
     def pin(self, address: int, nbytes: int) -> Pin:
-        """Makes host memory fast to copy to and from the device."""
-        return Pin()
+        """Makes host memory fast to copy to and from the device. Pin a buffer whole."""
+        return Pin(self.device if self.has_kernels else None, address, nbytes)
 
     def close(self) -> None:
-        """May be called twice."""
+        """Frees streams and buffers once the copies in progress end. May be called twice."""
+        self._copies = None
+
+    def _run(self, plan: CopyPlan, after: Mark, backend: str) -> None:
+        copies = self._open()
+        if after:
+            after.synchronize()
+        if isinstance(copies, CpuExecutor):
+            copies.run(plan)
+        else:
+            copies.run(plan, backend)
+
+    def _open(self) -> "CpuExecutor | CudaExecutor | TorchCopies":
+        if (copies := self._copies) is None:
+            raise InvalidState(f"The copier of {self.device} is closed.")
+        return copies

@@ -1,0 +1,56 @@
+// pdxfer._cuda: the CUDA executor and pinned memory. See _cuda.pyi.
+#include <nanobind/stl/string.h>
+
+#include "cuda/cuda_executor.h"
+#include "cuda/pinning.h"
+#include "python_plan.h"
+
+namespace pdxfer::cuda {
+namespace {
+
+using namespace nb::literals;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+Backend backend_named(const std::string& name) {
+  if (name == "auto") return Backend::automatic;
+  if (name == "kernel") return Backend::kernel;
+  if (name == "direct") return Backend::direct;
+  if (name == "staged") return Backend::staged;
+  throw std::invalid_argument("there is no back end named " + name);
+}
+
+void bind_executor(nb::module_& module) {
+  nb::class_<CudaExecutor, Executor>(module, "CudaExecutor")
+      .def(nb::init<int, int64_t>(), "device"_a, "staging_bytes"_a = 64 << 20, WithoutGil())
+      .def(
+          "launch",
+          [](CudaExecutor& self, const OwnedPlan& plan, uint64_t stream, const std::string& backend,
+             uint32_t unroll, uint32_t block_quota) {
+            self.launch(plan.plan, reinterpret_cast<cudaStream_t>(stream),
+                        {backend_named(backend), unroll, block_quota});
+          },
+          "plan"_a, "stream"_a, "backend"_a = "auto", "unroll"_a = 0, "block_quota"_a = 0,
+          WithoutGil())
+      .def(
+          "run",
+          [](CudaExecutor& self, const OwnedPlan& plan, const std::string& backend) {
+            self.run(plan.plan, {backend_named(backend)});
+          },
+          "plan"_a, "backend"_a = "auto", WithoutGil());
+}
+
+void bind_memory(nb::module_& module) {
+  nb::class_<Pinned>(module, "Pinned").def(nb::init<int, uint64_t, int64_t>(), WithoutGil());
+}
+
+}  // namespace
+}  // namespace pdxfer::cuda
+
+NB_MODULE(_cuda, module) {
+  namespace nb = nanobind;
+  nb::module_::import_("pdxfer._native");
+  const nb::object transport_error = nb::module_::import_("pdxfer.errors").attr("TransportError");
+  nb::exception<pdxfer::cuda::Error>(module, "CudaError", transport_error);
+  pdxfer::cuda::bind_executor(module);
+  pdxfer::cuda::bind_memory(module);
+}

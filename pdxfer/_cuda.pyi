@@ -1,0 +1,28 @@
+"""The CUDA executor and pinned memory. Built only where there is an nvcc."""
+
+from pdxfer._native import CopyPlan, Executor
+from pdxfer.errors import TransportError
+
+class CudaError(TransportError): ...
+
+class CudaExecutor(Executor):
+    """A back end is "auto", "kernel", "direct" or "staged". A zero stands for the default."""
+
+    def __init__(self, device: int, staging_bytes: int = ...) -> None: ...
+    def launch(
+        self,
+        plan: CopyPlan,
+        stream: int,
+        backend: str = "auto",
+        unroll: int = 0,
+        block_quota: int = 0,
+    ) -> None:
+        """Starts the copy on a cudaStream_t. Ids in host memory are not read after it returns."""
+
+    def run(self, plan: CopyPlan, backend: str = "auto") -> None:
+        """Copies on a stream of its own, and waits without the GIL."""
+
+class Pinned:
+    """Host memory that stays pinned until this object is dropped."""
+
+    def __init__(self, device: int, address: int, nbytes: int, /) -> None: ...

@@ -1,0 +1,1 @@
+"""What only a pool on an NVIDIA GPU needs."""

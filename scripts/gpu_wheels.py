@@ -1,0 +1,27 @@
+"""Gathers what `make gpu-check` needs beside torch and NumPy, for a machine with no network."""
+
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+WHEELS = Path("build/gpu-wheels")
+MOST_MIB = 60
+
+settings = tomllib.loads(Path("pyproject.toml").read_text())
+needed = [*settings["build-system"]["requires"], *settings["project"]["dependencies"]]
+needed = [name for name in needed if not re.match(r"torch|numpy", name)]
+needed += ["pytest", "pytest-asyncio", "pytest-timeout"]
+# pip takes only the platforms that are spelled out.
+platforms = ["manylinux2014_x86_64", *(f"manylinux_2_{glibc}_x86_64" for glibc in range(17, 35))]
+
+shutil.rmtree(WHEELS, ignore_errors=True)
+download = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:"]
+download += ["--dest", WHEELS, "--python-version", sys.argv[1]]
+subprocess.run([*download, *(f"--platform={name}" for name in platforms), *needed], check=True)
+mib = sum(wheel.stat().st_size for wheel in WHEELS.iterdir()) / 2**20
+print(f"{WHEELS} holds {mib:.1f} MiB of wheels for Python {sys.argv[1]} on x86-64.")
+if mib > MOST_MIB:
+    sys.exit(f"That is more than {MOST_MIB} MiB.")
