@@ -6,9 +6,11 @@ import sys
 import typer
 from rich.console import Console
 
+from pdxfer.cli.bench import bench_app
 from pdxfer.errors import PdxferError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.add_typer(bench_app, name="bench")
 
 
 @app.callback()

@@ -5,7 +5,8 @@ from os import PathLike
 from typing import TypedDict, get_args
 
 from pdxfer.cache.parsing import seconds
-from pdxfer.errors import InvalidArgument
+from pdxfer.errors import AddressUnavailable, InvalidArgument
+from pdxfer.transport.addresses import Address, ip_of
 from pdxfer.transport.arguments import one_of
 from pdxfer.transport.fabric import check_rdma
 from pdxfer.transport.keys import SharedKey
@@ -52,6 +53,19 @@ class Options:
             )
         if transport == "rdma":
             check_rdma()
+
+    def check_may_listen(self, address: Address) -> Address:
+        """Returns the address resolved."""
+        try:
+            resolved = address.resolved()
+        except OSError as error:
+            raise AddressUnavailable(f"Cannot listen on {address}: {error}.") from None
+        if not (ip_of(resolved.host).is_loopback or self.key or self.insecure):
+            raise InvalidArgument(
+                f"{address} is beyond loopback, where anybody could write to this process. Give "
+                "both sides a key from `pdxfer keygen`, or pass insecure=True."
+            )
+        return resolved
 
     def patience(self, timeout: float | None) -> float:
         """A call's own timeout, or else the role's."""

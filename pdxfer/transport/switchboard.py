@@ -14,8 +14,6 @@ from typing import ClassVar, Generic, Literal, TypeVar
 from pdxfer.cache.pool import KVPool
 from pdxfer.errors import (
     Aborted,
-    AddressUnavailable,
-    InvalidArgument,
     InvalidState,
     Overloaded,
     PdxferError,
@@ -26,7 +24,7 @@ from pdxfer.errors import (
     TransportError,
 )
 from pdxfer.transport import _ucx, messages
-from pdxfer.transport.addresses import Address, interface_for, ip_of
+from pdxfer.transport.addresses import Address, interface_for
 from pdxfer.transport.channel import Channel, Line
 from pdxfer.transport.fabric import Fabric, ucx_errors
 from pdxfer.transport.lifeline import Rendezvous
@@ -187,15 +185,7 @@ class Switchboard(abc.ABC, Generic[LinkT, LegT]):
             self.drop(peer, kind(f"{peer} {why}"))
 
     def _listen(self, address: Address) -> None:
-        try:
-            resolved = address.resolved()
-        except OSError as error:
-            raise AddressUnavailable(f"Cannot listen on {address}: {error}.") from None
-        if not (ip_of(resolved.host).is_loopback or self.options.key or self.options.insecure):
-            raise InvalidArgument(
-                f"{address} is beyond loopback, where anybody could write to this process. Give "
-                "both sides a key from `pdxfer keygen`, or pass insecure=True."
-            )
+        resolved = self.options.check_may_listen(address)
         self._bound_host = resolved.host
         self.address = Address(address.host, self._channel.listen(resolved))
 

@@ -1,0 +1,1 @@
+"""The transfer benchmark: its workloads, and its two processes."""

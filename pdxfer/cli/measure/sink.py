@@ -1,0 +1,112 @@
+"""The benchmark's decode: takes one case after another, and digests what arrives."""
+
+import asyncio
+import contextlib
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from typing import Any
+
+import zmq
+
+from pdxfer.cli.measure.control import PATIENCE_SECONDS, Control
+from pdxfer.cli.measure.workloads import Case, digest
+from pdxfer.decode.role import Decode
+from pdxfer.errors import InvalidState, PdxferError, PeerLost
+from pdxfer.transport.addresses import Address
+from pdxfer.transport.options import Options, RoleOptions
+
+
+class Sink:
+    def __init__(self, host: str, device: str, options: RoleOptions) -> None:
+        self._host, self._device, self._options = host, device, options
+        self._decode: Decode | None = None
+        self._receiving: asyncio.Task[float] | None = None
+
+    async def obey(self, order: dict[str, Any]) -> dict[str, Any]:
+        if "case" in order:
+            await self.close()
+            self._case = case = Case.model_validate(order["case"])
+            settings: RoleOptions = {"transport": case.transport, "lane": case.lane}
+            pool, listen = case.decode_pool(self._device), str(Address(self._host, 0))
+            self._decode = Decode(pool, listen, **(self._options | settings))
+            return {"port": Address.parse(self._decode.address).port}
+        if "run" in order and self._decode:
+            self._ids = self._case.work.block_ids(self._decode.pool.spec, order["run"], side=1)
+            self._receiving = asyncio.create_task(self._receive(self._decode))
+            return {}
+        if "check" in order and self._decode and self._receiving:
+            cpu_seconds = await self._receiving
+            return {"digest": digest([self._decode.pool], self._ids), "cpu_seconds": cpu_seconds}
+        if "end" in order:
+            await self.close()
+            return {}
+        raise InvalidState(f"The order {list(order)} is unknown, or comes too early.")
+
+    async def close(self) -> None:
+        if self._receiving:
+            self._receiving.cancel()
+            await asyncio.gather(self._receiving, return_exceptions=True)
+        if self._decode:
+            await self._decode.close()
+        self._decode = self._receiving = None
+
+    async def _receive(self, decode: Decode) -> float:
+        before = time.process_time()
+        offer = await decode.offer(PATIENCE_SECONDS)
+        async with await offer.grant(self._ids) as incoming:
+            await incoming.done()
+        return time.process_time() - before
+
+
+async def serve(
+    listen: str, device: str, options: RoleOptions, on_listening: Callable[[str], object]
+) -> None:
+    """Runs until it is cancelled."""
+    address, settings = Address.parse(listen, listening=True), Options(**options)
+    settings.check_may_listen(address)
+    sink, control = Sink(address.host, device, options), Control(zmq.REP, address, settings.key)
+    try:
+        on_listening(str(control.address))
+        while True:
+            try:
+                answer = await sink.obey(await control.receive())
+            except (PdxferError, TypeError, ValueError) as error:
+                answer = {"error": f"{type(error).__name__}: {error}"}
+            await control.send(**answer)
+    finally:
+        await sink.close()
+        control.close()
+
+
+@contextlib.contextmanager
+def local_sink(device: str, options: RoleOptions) -> Iterator[str]:
+    """Runs a sink in a second process, and gives its address."""
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_serve_parent, args=(theirs, device, options), daemon=True)
+    process.start()
+    theirs.close()
+    try:
+        try:
+            address = ours.recv()
+        except EOFError:
+            raise PeerLost("The benchmark's decode process did not start.") from None
+        yield address
+    finally:
+        process.kill()
+        process.join()
+
+
+def _serve_parent(parent: Connection, device: str, options: RoleOptions) -> None:
+    def leave_with_parent() -> None:
+        parent.poll(None)
+        os._exit(0)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
+    threading.Thread(target=leave_with_parent, daemon=True).start()
+    asyncio.run(serve("tcp://127.0.0.1:0", device, options, parent.send))
