@@ -145,6 +145,7 @@ TOOLKIT = find_toolkit()
 setup(
     ext_modules=[
         module("_native", files("*.cpp", "cpu/*.cpp")),
+        module("_index", files("index/*.cpp")),
         module(
             "transport._ucx",
             files("ucx/*.cpp", "transfer/*.cpp"),

@@ -3,9 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from pdxfer.cache.budget import HostBudget
+from pdxfer.cache.host_pool import HostPool
 from pdxfer.cache.pool import KVPool
 from pdxfer.cache.shard import Shard
 from pdxfer.cache.spec import KVSpec, LayerSpec, TensorSpec
+from pdxfer.cache.tiered import TieredCache
 from pdxfer.errors import (
     Aborted,
     AddressUnavailable,
@@ -26,6 +29,7 @@ from pdxfer.errors import (
     Quarantined,
     Rejected,
     SpecMismatch,
+    StorageError,
     Timeout,
     TransportError,
     Unsupported,
@@ -64,6 +68,8 @@ __all__ = [
     "BlocksInUse",
     "ChecksumMismatch",
     "Decode",
+    "HostBudget",
+    "HostPool",
     "Incoming",
     "InvalidArgument",
     "InvalidBlocks",
@@ -86,7 +92,9 @@ __all__ = [
     "Rejected",
     "Shard",
     "SpecMismatch",
+    "StorageError",
     "TensorSpec",
+    "TieredCache",
     "Timeout",
     "TransferStats",
     "TransportError",

@@ -87,3 +87,7 @@ class ChecksumMismatch(PdxferError):
 
 class Quarantined(PdxferError):
     """A writer may still touch the request's blocks: do not reuse them yet."""
+
+
+class StorageError(PdxferError):
+    """The cache's storage cannot be opened or reached."""

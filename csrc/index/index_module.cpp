@@ -1,0 +1,127 @@
+// pdxfer._index: the prefix index. See _index.pyi.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/tuple.h>
+
+#include <algorithm>
+#include <memory>
+
+#include "index/prefix_index.h"
+
+namespace pdxfer {
+namespace {
+
+namespace nb = nanobind;
+
+using Memory = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using PageIds = nb::ndarray<const int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Ids = PrefixIndex::Ids;
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+
+void check_member(int member) {
+  if (member < 0 || member >= PrefixIndex::kMostMembers) throw std::out_of_range("no such member");
+}
+
+void make_index(PrefixIndex* self, Memory memory, int64_t pages, int member, bool create,
+                double timeout) {
+  check_member(member);
+  if (pages < 1 || pages >= INT32_MAX || memory.size() < PrefixIndex::bytes_for(pages) ||
+      reinterpret_cast<uintptr_t>(memory.data()) % 8) {
+    throw std::invalid_argument("the memory does not fit an index of that many pages");
+  }
+  nb::gil_scoped_release unlocked;
+  new (self) PrefixIndex(memory.data(), pages, member, create, timeout);
+}
+
+std::span<const Key> as_keys(const nb::bytes& joined) {
+  return {static_cast<const Key*>(joined.data()), joined.size() / sizeof(Key)};
+}
+
+PrefixIndex::IdSpan held(const PrefixIndex& index, const PageIds& ids) {
+  const std::span span(ids.data(), ids.size());
+  if (!std::ranges::all_of(span, [&](int64_t id) { return index.holds(id); })) {
+    throw std::invalid_argument("a page is not held");
+  }
+  return span;
+}
+
+// Runs a call without the GIL, since another process may have the index's lock.
+template <class Call>
+auto ids_from(Call call) {
+  auto ids = std::make_unique<Ids>();
+  {
+    nb::gil_scoped_release unlocked;
+    *ids = call();
+  }
+  ids->reserve(1);  // an empty array needs an address too
+  Ids* kept = ids.release();
+  nb::capsule owner(kept, [](void* p) noexcept { delete static_cast<Ids*>(p); });
+  return nb::ndarray<nb::numpy, int64_t>(kept->data(), {kept->size()}, owner);
+}
+
+void bind_index(nb::module_& module) {
+  using Self = PrefixIndex&;
+  module.attr("MOST_MEMBERS") = PrefixIndex::kMostMembers;
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const IndexBusy& error) {
+      PyErr_SetString(nb::module_::import_("pdxfer.errors").attr("Timeout").ptr(), error.what());
+    }
+  });
+  nb::class_<PrefixIndex>(module, "PrefixIndex")
+      .def("__init__", make_index, nb::keep_alive<1, 2>())
+      .def_static("bytes_for", &PrefixIndex::bytes_for)
+      .def("match",
+           [](Self self, const nb::bytes& joined) {
+             return ids_from([&, keys = as_keys(joined)] { return self.match(keys); });
+           })
+      .def("reserve",
+           [](Self self, int64_t count, bool evict) {
+             return ids_from([&] { return self.reserve(count, evict); });
+           })
+      .def("publish",
+           [](Self self, const PageIds& ids, const nb::bytes& joined, uint32_t uses) {
+             const auto keys = as_keys(joined);
+             if (keys.size() != ids.size()) throw std::invalid_argument("a key for each page");
+             return ids_from([&] { return self.publish(held(self, ids), keys, uses); });
+           })
+      .def("use",
+           [](Self self, const PageIds& ids) {
+             return ids_from([&] { return self.use(held(self, ids)); });
+           })
+      .def("oldest",
+           [](Self self, int64_t count) { return ids_from([&] { return self.oldest(count); }); })
+      .def("keys",
+           [](Self self, const PageIds& ids) {
+             std::vector<Key> keys;
+             for (int64_t id : held(self, ids)) keys.push_back(self.key(id));
+             return nb::bytes(keys.data(), keys.size() * sizeof(Key));
+           })
+      .def(
+          "release", [](Self self, const PageIds& ids) { self.release(held(self, ids)); },
+          Unlocked())
+      .def(
+          "evict", [](Self self, const PageIds& ids) { self.evict(held(self, ids)); }, Unlocked())
+      .def("clear", &PrefixIndex::clear, Unlocked())
+      .def(
+          "dismiss",
+          [](Self self, int member) {
+            check_member(member);
+            self.dismiss(member);
+          },
+          Unlocked())
+      .def("members", &PrefixIndex::members, Unlocked())
+      .def(
+          "counts",
+          [](Self self) {
+            const auto counts = self.counts();
+            return std::tuple(counts.free, counts.cached, counts.held, counts.evicted);
+          },
+          Unlocked());
+}
+
+}  // namespace
+}  // namespace pdxfer
+
+NB_MODULE(_index, module) { pdxfer::bind_index(module); }

@@ -1,0 +1,268 @@
+#include "index/prefix_index.h"
+
+#include <algorithm>
+#include <bit>
+#include <cerrno>
+#include <cstring>
+#include <ctime>
+#include <utility>
+
+namespace pdxfer {
+namespace {
+
+size_t buckets_for(int64_t pages) { return std::bit_ceil(uint64_t(pages) * 2); }
+
+timespec after(double seconds) {
+  timespec now;
+  clock_gettime(CLOCK_REALTIME, &now);
+  const int64_t nanoseconds = now.tv_nsec + int64_t(std::min(seconds, 1e9) * 1e9);
+  return {now.tv_sec + nanoseconds / 1'000'000'000, nanoseconds % 1'000'000'000};
+}
+
+}  // namespace
+
+// The kernel hands a robust mutex on when its owner dies, and says so.
+class PrefixIndex::Lock {
+ public:
+  explicit Lock(PrefixIndex& index) : mutex_(&index.header_->mutex) {
+    const timespec deadline = after(index.timeout_);
+    const int result = pthread_mutex_timedlock(mutex_, &deadline);
+    if (result == EOWNERDEAD) {
+      index.rebuild();
+      pthread_mutex_consistent(mutex_);
+    } else if (result != 0) {
+      throw IndexBusy("Another process has kept the shared host pool locked. Is it stopped?");
+    }
+    index.settle_releases();
+  }
+  Lock(const Lock&) = delete;
+  ~Lock() { pthread_mutex_unlock(mutex_); }
+
+ private:
+  pthread_mutex_t* mutex_;
+};
+
+size_t PrefixIndex::bytes_for(int64_t pages) {
+  return sizeof(Header) + (pages + 1) * sizeof(Page) + buckets_for(pages) * sizeof(int32_t);
+}
+
+PrefixIndex::PrefixIndex(void* memory, int64_t pages, int member, bool create, double timeout)
+    : size_(int32_t(pages)),
+      me_(uint64_t{1} << member),
+      timeout_(timeout),
+      header_(static_cast<Header*>(memory)),
+      pages_(reinterpret_cast<Page*>(header_ + 1)),
+      buckets_(reinterpret_cast<int32_t*>(pages_ + pages + 1)),
+      holds_(pages) {
+  if (create) {
+    pthread_mutexattr_t attributes;
+    pthread_mutexattr_init(&attributes);
+    pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
+    pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
+    pthread_mutex_init(&header_->mutex, &attributes);
+    pthread_mutexattr_destroy(&attributes);
+    rebuild();
+  }
+  dismiss(member);  // whoever had this number before
+  Lock lock(*this);
+  header_->members |= me_;
+}
+
+PrefixIndex::Ids PrefixIndex::match(std::span<const Key> keys) {
+  Ids ids;
+  ids.reserve(keys.size());
+  Lock lock(*this);
+  for (const Key& key : keys) {
+    const int32_t id = find(key);
+    if (id == kNone) break;
+    hold(id);
+    ids.push_back(id);
+  }
+  return ids;
+}
+
+PrefixIndex::Ids PrefixIndex::reserve(int64_t count, bool evict) {
+  Lock lock(*this);
+  Ids ids(std::clamp<int64_t>(count, 0, evict ? header_->idle : header_->free));
+  for (int64_t& id : ids) {
+    id = pages_[size_].newer;
+    hold(id);
+    if (pages_[id].state == State::cached) {
+      unlist(id, State::filling);
+      ++header_->evicted;
+    }
+    pages_[id].state = State::filling;
+  }
+  std::ranges::sort(ids);  // neighbouring pages move as one run
+  return ids;
+}
+
+PrefixIndex::Ids PrefixIndex::publish(IdSpan ids, std::span<const Key> keys, uint32_t uses) {
+  Ids published(ids.begin(), ids.end());
+  Lock lock(*this);
+  for (size_t i = 0; i < ids.size(); ++i) {
+    Page& page = pages_[ids[i]];
+    if (page.state != State::filling) continue;
+    if (const int32_t known = find(keys[i]); known != kNone) {
+      hold(known);
+      let_go(ids[i]);
+      published[i] = known;
+    } else {
+      page.key = keys[i];
+      page.uses = uses;
+      page.state = State::cached;
+      list(ids[i]);
+    }
+  }
+  return published;
+}
+
+PrefixIndex::Ids PrefixIndex::use(IdSpan ids) {
+  Ids before;
+  Lock lock(*this);
+  for (int64_t id : ids) {
+    before.push_back(pages_[id].uses);
+    if (pages_[id].uses < UINT32_MAX) ++pages_[id].uses;
+  }
+  return before;
+}
+
+PrefixIndex::Ids PrefixIndex::oldest(int64_t count) {
+  Ids ids;
+  Lock lock(*this);
+  for (int32_t id = pages_[size_].newer; id != size_ && std::ssize(ids) < count;) {
+    if (pages_[id].state == State::cached) ids.push_back(id);
+    id = pages_[id].newer;
+  }
+  for (int64_t id : ids) hold(id);
+  return ids;
+}
+
+void PrefixIndex::release(IdSpan ids) {
+  {
+    std::lock_guard guard(releases_mutex_);
+    releases_.insert(releases_.end(), ids.rbegin(), ids.rend());
+  }
+  try {
+    Lock lock(*this);
+  } catch (const IndexBusy&) {
+  }
+}
+
+void PrefixIndex::evict(IdSpan ids) {
+  Lock lock(*this);
+  for (int64_t id : ids) {
+    if (pages_[id].state == State::cached && pages_[id].holders == me_ && holds_[id] == 1) {
+      unlist(id, State::stale);
+      ++header_->evicted;
+    }
+    let_go(id);
+  }
+}
+
+void PrefixIndex::clear() {
+  Lock lock(*this);
+  for (Page& page : std::span(pages_, size_)) page.state = State::stale;
+  rebuild();
+}
+
+void PrefixIndex::dismiss(int member) {
+  const uint64_t bit = uint64_t{1} << member;
+  Lock lock(*this);
+  if (!(header_->members & bit)) return;
+  for (Page& page : std::span(pages_, size_)) {
+    // Nothing says which of its pages were leaves, so they are all equally new.
+    if (page.holders & bit) page.released_at = header_->clock;
+    page.holders &= ~bit;
+  }
+  header_->members &= ~bit;
+  rebuild();
+}
+
+uint64_t PrefixIndex::members() {
+  Lock lock(*this);
+  return header_->members;
+}
+
+PrefixIndex::Counts PrefixIndex::counts() {
+  Lock lock(*this);
+  return {header_->free, header_->cached, size_ - header_->idle, header_->evicted};
+}
+
+int32_t& PrefixIndex::bucket(const Key& key) {
+  uint64_t hash;  // a key is a SHA-256 digest
+  std::memcpy(&hash, key.data(), sizeof hash);
+  return buckets_[hash & (buckets_for(size_) - 1)];
+}
+
+int32_t PrefixIndex::find(const Key& key) {
+  int32_t id = bucket(key);
+  while (id != kNone && pages_[id].key != key) id = pages_[id].next_in_bucket;
+  return id;
+}
+
+void PrefixIndex::list(int32_t id) {
+  pages_[id].next_in_bucket = std::exchange(bucket(pages_[id].key), id);
+  ++header_->cached;
+}
+
+void PrefixIndex::unlist(int32_t id, State next) {
+  pages_[id].state = next;
+  int32_t* link = &bucket(pages_[id].key);
+  while (*link != id) link = &pages_[*link].next_in_bucket;
+  *link = pages_[id].next_in_bucket;
+  --header_->cached;
+}
+
+void PrefixIndex::enqueue(int32_t id) {
+  Page& page = pages_[id];
+  const bool free = page.state != State::cached;
+  if (free) page.state = State::free;
+  page.older = free ? size_ : pages_[size_].older;
+  page.newer = pages_[page.older].newer;
+  pages_[page.older].newer = pages_[page.newer].older = id;
+  ++header_->idle;
+  header_->free += free;
+}
+
+void PrefixIndex::dequeue(int32_t id) {
+  const Page& page = pages_[id];
+  pages_[page.older].newer = page.newer;
+  pages_[page.newer].older = page.older;
+  --header_->idle;
+  header_->free -= page.state == State::free;
+}
+
+void PrefixIndex::hold(int32_t id) {
+  if (!pages_[id].holders) dequeue(id);
+  pages_[id].holders |= me_;
+  ++holds_[id];
+}
+
+void PrefixIndex::let_go(int32_t id) {
+  if (!holds_[id] || --holds_[id]) return;
+  pages_[id].released_at = ++header_->clock;
+  pages_[id].holders &= ~me_;
+  if (!pages_[id].holders) enqueue(id);
+}
+
+void PrefixIndex::settle_releases() {
+  std::lock_guard guard(releases_mutex_);
+  for (int64_t id : releases_) let_go(id);
+  releases_.clear();
+}
+
+void PrefixIndex::rebuild() {
+  std::fill_n(buckets_, buckets_for(size_), kNone);
+  pages_[size_].older = pages_[size_].newer = size_;
+  header_->free = header_->cached = header_->idle = 0;
+  std::vector<int32_t> idle;
+  for (int32_t id = size_; id-- > 0;) {
+    if (pages_[id].state == State::cached) list(id);
+    if (!pages_[id].holders) idle.push_back(id);
+  }
+  std::ranges::stable_sort(idle, {}, [&](int32_t id) { return pages_[id].released_at; });
+  for (int32_t id : idle) enqueue(id);
+}
+
+}  // namespace pdxfer

@@ -1,0 +1,113 @@
+// Which host page holds which prefix. All of it lives in memory that several processes may map,
+// and any of them may be killed at any instruction.
+#pragma once
+
+#include <pthread.h>
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <mutex>
+#include <span>
+#include <stdexcept>
+#include <vector>
+
+namespace pdxfer {
+
+using Key = std::array<uint8_t, 32>;
+
+struct IndexBusy : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
+// One member's handle on an index. Thread-safe. Every page id that a call returns is held, and so
+// safe from eviction, until it is released.
+//
+// There is no tree. Callers hold whole prefixes, and a release queues the last page first, so a
+// page is always newer than those that extend it and the oldest page is a leaf.
+class PrefixIndex {
+ public:
+  using Ids = std::vector<int64_t>;
+  using IdSpan = std::span<const int64_t>;
+  static constexpr int kMostMembers = 64;
+
+  struct Counts {
+    int64_t free, cached, held, evicted;
+  };
+
+  static size_t bytes_for(int64_t pages);
+
+  // With `create`, the memory must be zeroed, and nobody else may be using it yet.
+  PrefixIndex(void* memory, int64_t pages, int member, bool create, double timeout);
+
+  // The pages of the longest run of leading keys.
+  Ids match(std::span<const Key> keys);
+  // Up to `count` pages to fill, which nobody else can find.
+  Ids reserve(int64_t count, bool evict);
+  // Names filled pages. Where a key is known already, its page is returned in place of ours.
+  Ids publish(IdSpan ids, std::span<const Key> keys, uint32_t uses);
+  // Counts a use of each page, and returns how many each had before.
+  Ids use(IdSpan ids);
+  // The pages that eviction would take first.
+  Ids oldest(int64_t count);
+  Key key(int64_t id) const { return pages_[id].key; }
+  // Never fails: if the lock cannot be had, the next call that gets it does the work.
+  void release(IdSpan ids);
+  // As release, but evicts those that nobody else holds.
+  void evict(IdSpan ids);
+  // Forgets every key, also those of pages that are being filled.
+  void clear();
+  // Takes back what a dead or departing member held.
+  void dismiss(int member);
+  uint64_t members();
+  Counts counts();
+  bool holds(int64_t id) const { return id >= 0 && id < size_ && holds_[id] > 0; }
+
+ private:
+  enum class State : uint32_t { free, filling, cached, stale };
+  static constexpr int32_t kNone = -1;
+
+  struct Page {
+    // The truth. `state` changes in one store, after the key that it vouches for.
+    Key key;
+    std::atomic<State> state;
+    uint32_t uses;
+    uint64_t holders;
+    uint64_t released_at;
+    // Derived, and rebuilt after a death.
+    int32_t next_in_bucket, older, newer;
+  };
+
+  struct Header {
+    pthread_mutex_t mutex;
+    uint64_t members, clock;
+    int64_t evicted;
+    int64_t free, cached, idle;  // derived
+  };
+
+  class Lock;
+
+  int32_t& bucket(const Key& key);
+  int32_t find(const Key& key);
+  void list(int32_t id);
+  void unlist(int32_t id, State next);
+  void enqueue(int32_t id);
+  void dequeue(int32_t id);
+  void hold(int32_t id);
+  void let_go(int32_t id);
+  void settle_releases();
+  void rebuild();
+
+  const int32_t size_;
+  const uint64_t me_;
+  const double timeout_;
+  Header* const header_;
+  // Pages that nobody holds form a ring with pages_[size_]: the free ones, then oldest to newest.
+  Page* const pages_;
+  int32_t* const buckets_;
+  std::vector<std::atomic<uint32_t>> holds_;  // this member's, for each page
+  std::mutex releases_mutex_;
+  Ids releases_;
+};
+
+}  // namespace pdxfer

@@ -1,0 +1,95 @@
+"""The key of each page of a prompt: SGLang's chained SHA-256."""
+
+import array
+import hashlib
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from pdxfer.cache.parsing import whole_number
+from pdxfer.errors import InvalidArgument
+
+KEY_BYTES = 32
+_TOKEN_BYTES = 4
+
+TokenIds = Sequence[int] | NDArray[np.integer[Any]] | torch.Tensor
+Content = Mapping[int, bytes | str]
+
+
+def page_keys(
+    token_ids: TokenIds,
+    page_tokens: int,
+    adapter: str | None = None,
+    salt: str | None = None,
+    content: Content | None = None,
+    weights: str | None = None,
+) -> list[bytes]:
+    """A key for each whole page. Each depends on everything before it.
+
+    `content` maps a token's position to a hash of what stands behind it, such as an image.
+    """
+    tokens, step = _packed(token_ids), page_tokens * _TOKEN_BYTES
+    marks = _marks(content, page_tokens)
+    key, keys, sha256 = _seed(adapter, salt, weights), [], hashlib.sha256
+    for page, start in enumerate(range(0, len(tokens) - step + 1, step)):
+        key = sha256(key + tokens[start : start + step]).digest()
+        if page in marks:
+            key = sha256(b"pdxfer-content-v1" + key + marks[page]).digest()
+        keys.append(key)
+    return keys
+
+
+def _packed(token_ids: TokenIds) -> bytes:
+    """As little-endian uint32."""
+    try:
+        if isinstance(token_ids, list | tuple):  # four times as fast as NumPy
+            return np.asarray(array.array("I", token_ids)).astype("<u4", copy=False).tobytes()
+        ids = np.asarray(token_ids.cpu() if torch.is_tensor(token_ids) else token_ids)
+        if ids.ndim == 1 and (ids.dtype.kind in "iu" or not ids.size):
+            packed = ids.astype("<u4")
+            if np.array_equal(packed, ids):
+                return packed.tobytes()
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        pass
+    raise InvalidArgument(
+        f"Token ids must be a flat list of integers from 0 to 2**32 - 1, not {token_ids!r:.80}."
+    )
+
+
+def _seed(adapter: str | None, salt: str | None, weights: str | None) -> bytes:
+    """What precedes the first page. Without `weights` it is SGLang's, for extra_key and salt."""
+    seed = b""
+    if adapter is not None or salt is not None:
+        fields = _field("adapter", adapter) + _field("salt", salt)
+        seed = hashlib.sha256(b"sglang-cache-namespace-v1" + fields).digest()
+    if weights is not None:
+        seed = hashlib.sha256(b"pdxfer-weights-v1" + _field("weights", weights) + seed).digest()
+    return seed
+
+
+def _marks(content: Content | None, page_tokens: int) -> dict[int, bytes]:
+    if not isinstance(content, Mapping | None):
+        raise InvalidArgument(f"content is {content!r:.80}, and must map positions to hashes.")
+    by_position = {
+        whole_number("a position in content", position, 0, 1 << 32): digest
+        for position, digest in (content or {}).items()
+    }
+    marks: dict[int, bytes] = defaultdict(bytes)
+    for position, digest in sorted(by_position.items()):
+        field = _field("a content hash", digest)
+        marks[position // page_tokens] += position.to_bytes(8, "little") + field
+    return marks
+
+
+def _field(name: str, value: object) -> bytes:
+    """With its length, so that no two lists of fields join to the same bytes."""
+    if value is None:
+        return b"\0"
+    if not isinstance(value, str | bytes):
+        raise InvalidArgument(f"{name} is {value!r:.80}, and must be text or bytes.")
+    raw = value.encode(errors="surrogatepass") if isinstance(value, str) else value
+    return b"\1" + len(raw).to_bytes(8, "little") + raw

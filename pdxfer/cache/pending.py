@@ -1,0 +1,149 @@
+"""Work that has started, for callers with an event loop and without."""
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Coroutine, Generator, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
+from functools import cached_property
+from typing import Any, TypeVar
+
+from pdxfer.cache.pool import KVPool
+from pdxfer.errors import Aborted
+
+T = TypeVar("T")
+
+
+class Pending(Coroutine[Any, Any, T]):
+    """The result of a call that is already running: `await` it, block on `result()`, or poll.
+
+    Cancelling the task that awaits it, or interrupting `result()`, cancels the work.
+    """
+
+    def __init__(self, future: Future[T], cancel: Callable[[], None] = lambda: None) -> None:
+        self._future, self._cancel = future, cancel
+
+    def done(self) -> bool:
+        return self._future.done()
+
+    def result(self) -> T:
+        with self._cancelling():
+            return self._future.result()
+
+    def cancel(self) -> None:
+        """Returns once nothing touches the call's blocks. Waiting then raises Aborted."""
+        self._cancel()
+
+    def __await__(self) -> Generator[Any, Any, T]:
+        with self._cancelling():
+            if self._future.done():
+                return self._future.result()
+            return (yield from asyncio.wrap_future(self._future).__await__())
+
+    # These three make it a coroutine, which create_task and asyncio.run insist on.
+    def send(self, value: Any, /) -> Any:
+        return self._steps.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        self._cancel()
+        return self._steps.throw(*error)
+
+    def close(self) -> None:
+        self._steps.close()
+
+    @cached_property
+    def _steps(self) -> Generator[Any, Any, T]:
+        return self.__await__()
+
+    @contextlib.contextmanager
+    def _cancelling(self) -> Iterator[None]:
+        try:
+            yield
+        except (asyncio.CancelledError, KeyboardInterrupt):
+            self._cancel()
+            raise
+
+
+class Request:
+    """One call's results, its deadline and its cancellation, as the thread that serves it sees."""
+
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        self.deadline = float("inf")
+        """For all waits together. `timeout` bounds each."""
+        self.holds = contextlib.ExitStack()
+        """What must be let go of before the caller hears of a failure. Use it in `copying`."""
+        self._cancelled: Future[None] = Future()
+        self._copying = threading.Lock()
+        self._results: list[Future[Any]] = []
+
+    @property
+    def cancelled(self) -> bool:
+        return self._cancelled.done()
+
+    def promise(self) -> Future[Any]:
+        """A result that fails with the request, unless it was given before."""
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()
+        self._results.append(future)
+        return future
+
+    def wait(self, *futures: Future[Any]) -> bool:
+        """Whether one of them ended, in time and before a cancellation."""
+        left = min(self.timeout, self.deadline - time.monotonic(), threading.TIMEOUT_MAX)
+        wait([*futures, self._cancelled], max(left, 0), FIRST_COMPLETED)
+        return not self.cancelled and any(future.done() for future in futures)
+
+    @contextlib.contextmanager
+    def copying(self) -> Iterator[None]:
+        """Around every use of the caller's blocks."""
+        with self._copying:
+            if self.cancelled:
+                raise Aborted("The call was cancelled.")
+            yield
+
+    def cancel(self) -> None:
+        give(self._cancelled, None)
+        self.fail(Aborted("The call was cancelled."))
+
+    def fail(self, error: BaseException) -> None:
+        with self._copying:
+            self.holds.close()
+        for future in self._results:
+            with contextlib.suppress(InvalidStateError):
+                future.set_exception(error)
+
+
+class Load:
+    """A load in flight. Each of its results is the number of leading tokens that were found."""
+
+    _done: Pending[int]
+
+    def __init__(self, request: Request, pool: KVPool, page_tokens: int) -> None:
+        self._request, self._pool, self._page_tokens = request, pool, page_tokens
+        self._steps = {step: request.promise() for step in (None, *pool.layers)}
+
+    def hit(self) -> Pending[int]:
+        """Ends when the length of the hit is settled, before any layer is copied."""
+        return Pending(self._steps[None], self.cancel)
+
+    def layer(self, layer: int) -> Pending[int]:
+        """Ends when this layer is in the blocks."""
+        return Pending(self._steps[self._pool._check_layer(layer)], self.cancel)
+
+    def done(self) -> Pending[int]:
+        return self._done
+
+    def cancel(self) -> None:
+        """Returns once nothing writes the blocks, which is after one layer's copy at most."""
+        self._request.cancel()
+
+    def _report(self, layer: int | None, pages: int) -> None:
+        give(self._steps[layer], pages * self._page_tokens)
+
+
+def give(future: Future[T], value: T) -> None:
+    """Sets a result, unless a cancellation came first."""
+    with contextlib.suppress(InvalidStateError):
+        future.set_result(value)

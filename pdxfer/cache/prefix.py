@@ -1,0 +1,58 @@
+"""The prefix index, and leases on the host pages that it finds."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from pdxfer._index import PrefixIndex
+from pdxfer.cache.planner import Ids
+
+
+def private_index(pages: int, timeout: float) -> PrefixIndex:
+    return PrefixIndex(np.zeros(PrefixIndex.bytes_for(pages), np.uint8), pages, 0, True, timeout)
+
+
+class Lease:
+    """Holds the host pages of a prompt's longest known prefix, and any reserved to extend it.
+
+    Nothing evicts them before `release`, which may be called twice.
+    """
+
+    def __init__(self, index: PrefixIndex, keys: Sequence[bytes]) -> None:
+        self._index, self.keys = index, keys
+        self.pages = index.match(b"".join(keys))
+        self.reserved = self.pages[:0]
+
+    def __len__(self) -> int:
+        return len(self.pages)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    @property
+    def lacking(self) -> int:
+        """Keys that have no page yet, not even a reserved one."""
+        return len(self.keys) - len(self.pages) - len(self.reserved)
+
+    def reserve(self, evict: bool) -> None:
+        """Takes as many of the lacking pages as it can."""
+        self.reserved = np.concatenate((self.reserved, self._index.reserve(self.lacking, evict)))
+
+    def publish(self, count: int, uses: int) -> None:
+        """The first reserved pages have been filled, and others may now find them."""
+        keys = b"".join(self.keys[len(self) : len(self) + count])
+        filled = self._index.publish(self.reserved[:count], keys, uses)
+        self.pages, self.reserved = np.concatenate((self.pages, filled)), self.reserved[count:]
+
+    def use(self, count: int) -> Ids:
+        """Counts a use of the leading pages, and returns how many each had before."""
+        return self._index.use(self.pages[:count])
+
+    def release(self) -> None:
+        held = np.concatenate((self.pages, self.reserved))
+        self.pages = self.reserved = held[:0]
+        self._index.release(held)

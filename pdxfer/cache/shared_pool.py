@@ -1,0 +1,180 @@
+"""A host pool and its prefix index in one file, which the processes of a host map together.
+
+The kernel drops a process's locks however it ends, so locks on single bytes of the file say who is
+alive, with no heartbeat and no leader.
+"""
+
+import contextlib
+import errno
+import fcntl
+import json
+import mmap
+import os
+import re
+import stat
+import struct
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from pdxfer._index import MOST_MEMBERS, PrefixIndex
+from pdxfer.cache.budget import HostBudget
+from pdxfer.cache.host_layout import ALIGNMENT, aligned
+from pdxfer.cache.host_pool import HUGE_PAGE, HostPool
+from pdxfer.cache.naming import fingerprint, geometry
+from pdxfer.cache.pool import KVPool
+from pdxfer.cache.workers import poll
+from pdxfer.errors import InvalidArgument, OutOfMemory, Overloaded, SpecMismatch, Timeout
+
+# Changes with the file's layout, or the index's.
+_VERSION = 1
+_HEADER_BYTES = 8 * ALIGNMENT
+# Byte n stands for member n. The door is held to come or go, and everyone inside shares the room.
+_DOOR, _ROOM = MOST_MEMBERS, MOST_MEMBERS + 1
+_NAME = re.compile(r"[\w.-]{1,100}", re.ASCII)
+
+
+class SharedHostPool(HostPool):
+    """The first process to come sets the size, and the last to go removes the file."""
+
+    index: PrefixIndex
+
+    def __init__(self, name: str, pool: KVPool, host_bytes: Any, **options: Any) -> None:
+        self._name = name
+        self._dismissing = threading.Lock()
+        super().__init__(pool, host_bytes, **options)
+
+    def dismiss_dead(self) -> None:
+        """Takes back the pages that killed processes held."""
+        with self._dismissing:
+            others = self.index.members() & ~(1 << self._member)
+            for member in range(others.bit_length()):
+                # Holding its lock keeps a newcomer from taking the number meanwhile.
+                if others >> member & 1 and self._lock(member, fcntl.F_WRLCK):
+                    try:
+                        self.index.dismiss(member)
+                    finally:
+                        self._lock(member, fcntl.F_UNLCK)
+
+    def _allocate(
+        self, budget: HostBudget, allocator: Callable[[int], torch.Tensor]
+    ) -> torch.Tensor:
+        self._path = self._locate()
+        try:
+            if not poll(self._enter, self._timeout):
+                raise Timeout(f"Another process has kept {self._path} locked for too long.")
+            self._cleanup.callback(os.close, self._fd)
+            self._cleanup.callback(self._leave)
+            try:
+                return self._join(budget)
+            finally:
+                self._lock(_DOOR, fcntl.F_UNLCK)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.ENOMEM):
+                raise OutOfMemory(
+                    f"{self._path.parent} has no room for a shared host pool of "
+                    f"{self._layout.nbytes(self.pages):,} bytes. In Docker, raise --shm-size."
+                ) from error
+            if isinstance(error, Timeout):
+                raise
+            raise InvalidArgument(f"{self._path} cannot be shared: {error}.") from error
+
+    def _locate(self) -> Path:
+        """Each rank has a pool of its own under the name."""
+        given = self._name if isinstance(self._name, str | Path) else ""
+        folder, name = os.path.split(given)
+        if not _NAME.fullmatch(name) or "\0" in folder:
+            raise InvalidArgument(
+                f"shared is {self._name!r}, and must be a name of letters, digits, '.', '_' and "
+                "'-', or a path that ends in one."
+            )
+        shard = self._layout.shard
+        rank = f"tp{shard.tp_rank}.pp{shard.pp_rank}.dcp{shard.dcp_rank}"
+        return Path(folder or "/dev/shm", f"pdxfer-{name}.{rank}").absolute()
+
+    def _enter(self) -> bool:
+        """Opens the file and takes its door."""
+        self._fd = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        with contextlib.ExitStack() as failure:
+            failure.callback(os.close, self._fd)
+            found = os.fstat(self._fd)
+            if found.st_uid != os.geteuid() or not stat.S_ISREG(found.st_mode):
+                raise PermissionError("it is not a file of this user's")
+            # The last to go may have removed the file since it was opened.
+            if not self._lock(_DOOR, fcntl.F_WRLCK) or not os.fstat(self._fd).st_nlink:
+                return False
+            failure.pop_all()
+        return True
+
+    def _join(self, budget: HostBudget) -> torch.Tensor:
+        facts = geometry(self._layout)
+        ours = {
+            "shared pool version": _VERSION,
+            **{name: facts[name] for name in ("model", "revision", "page size")},
+            "dtype": self._layout.spec.dtype,
+            "layout": self._layout.name,
+            "tp_size": self._layout.shard.tp_size,
+            "fingerprint of layers, tensors and scales": fingerprint(facts),
+        }
+        first = self._lock(_ROOM, fcntl.F_WRLCK)
+        self._lock(_ROOM, fcntl.F_RDLCK)
+        if first:
+            os.ftruncate(self._fd, 0)  # whatever killed processes left
+        else:
+            self.pages = self._agreed_pages(ours)
+        start = aligned(_HEADER_BYTES + PrefixIndex.bytes_for(self.pages), HUGE_PAGE)
+        nbytes = self._layout.nbytes(self.pages)
+        if first:
+            self._cleanup.callback(budget._book(nbytes).close)
+            # A sparse file would kill whoever touched a page that the file system cannot give.
+            os.posix_fallocate(self._fd, 0, start + nbytes)
+            os.pwrite(self._fd, json.dumps(ours | {"pages": self.pages}).encode(), 0)
+        mapping = mmap.mmap(self._fd, start + nbytes, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        with contextlib.suppress(OSError):
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        free = (member for member in range(MOST_MEMBERS) if self._lock(member, fcntl.F_WRLCK))
+        if (member := next(free, None)) is None:
+            raise Overloaded(f"{self._path} has {MOST_MEMBERS} processes, and takes no more.")
+        self._member = member
+        self._cleanup.callback(self._lock, member, fcntl.F_UNLCK)
+        memory = np.frombuffer(mapping, np.uint8)
+        self.index = PrefixIndex(
+            memory[_HEADER_BYTES:start], self.pages, member, first, self._timeout
+        )
+        # The index keeps the whole file mapped.
+        self._cleanup.callback(delattr, self, "index")
+        return torch.from_numpy(memory[start:])
+
+    def _agreed_pages(self, ours: dict[str, object]) -> int:
+        try:
+            theirs = json.loads(os.pread(self._fd, _HEADER_BYTES, 0).rstrip(b"\0"))
+        except ValueError:
+            theirs = {}
+        for name, value in ours.items():
+            if theirs.get(name) != value:
+                raise SpecMismatch(
+                    f"The shared host pool {self._path} has the {name} {theirs.get(name)!r}, and "
+                    f"this cache has {value!r}. Make them equal, or use another name."
+                )
+        return int(theirs["pages"])
+
+    def _leave(self) -> None:
+        inside = poll(lambda: self._lock(_DOOR, fcntl.F_WRLCK), self._timeout)
+        self._lock(_ROOM, fcntl.F_UNLCK)
+        if inside and self._lock(_ROOM, fcntl.F_WRLCK) and os.fstat(self._fd).st_nlink:
+            self._path.unlink(missing_ok=True)
+        # A mapping that outlives the pool would keep its locks.
+        self._lock(_ROOM, fcntl.F_UNLCK)
+        self._lock(_DOOR, fcntl.F_UNLCK)
+
+    def _lock(self, byte: int, kind: int) -> bool:
+        """Locks of an open file, not of a process, so that one process may join twice."""
+        try:
+            fcntl.fcntl(self._fd, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, 0, byte, 1, 0))
+        except BlockingIOError:
+            return False
+        return True

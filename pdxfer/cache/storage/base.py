@@ -1,0 +1,159 @@
+"""What a storage back end is given, and what it must do."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+import torch
+
+from pdxfer.cache.host_pool import Buffers
+from pdxfer.cache.shard import Shard
+from pdxfer.errors import InvalidArgument, Unsupported
+
+_FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
+    ("0", "false", "no", "off"), False
+)
+
+
+@dataclass(frozen=True)
+class Part:
+    """One tensor of a page, or some heads of it. Without `heads`, every rank has the same."""
+
+    name: str
+    nbytes: int
+    heads: range = range(0)
+    model_heads: int = 0
+    rank: int | None = None
+    """The tensor-parallel rank that SGLang would name it by."""
+
+
+@dataclass(frozen=True)
+class PageFormat:
+    """One rank's pages. Parts are interchangeable if fingerprint, key, name and heads are equal."""
+
+    model: str
+    dtype: str
+    fingerprint: str
+    """Hex digits that stand for all that the bytes depend on, but for the key and the heads."""
+    layers: range
+    parts: tuple[Part, ...]
+    shard: Shard = field(default_factory=Shard)
+
+    def __post_init__(self) -> None:
+        if not 8 <= len(self.fingerprint) <= 64 or self.fingerprint.strip("0123456789abcdef"):
+            raise InvalidArgument(
+                f"The fingerprint {self.fingerprint!r} is not 8 to 64 hex digits."
+            )
+
+    def check(self, keys: Sequence[bytes], buffers: Sequence[Buffers]) -> None:
+        """Raises unless there are buffers of the right size for each part of each page."""
+        wanted = [(len(keys), part.nbytes) for part in self.parts]
+        given = [(len(where), where.shape[1] * nbytes) for where, nbytes in buffers]
+        if given != wanted:
+            raise InvalidArgument(f"The buffers have the pages and bytes {given}, not {wanted}.")
+
+
+class Usage(NamedTuple):
+    """What a store has under one fingerprint."""
+
+    fingerprint: str
+    model: str
+    objects: int
+    nbytes: int
+
+
+class StorageUrl:
+    """`scheme://host:port/path?option=value`."""
+
+    def __init__(self, url: str | os.PathLike[str]) -> None:
+        text = os.fspath(url).strip() if isinstance(url, str | os.PathLike) else ""
+        if not text or "\0" in unquote(text):
+            raise InvalidArgument(f"storage is {url!r}, and must be a URL such as file:///mnt/kv.")
+        self.scheme, self.location, self.path = "file", "", text
+        self.options: dict[str, str] = {}
+        if "://" in text or text.lower().startswith("file:"):
+            try:
+                parts = urlsplit(text, allow_fragments=False)
+            except ValueError as error:
+                raise InvalidArgument(f"storage is {url!r}, which is no URL: {error}.") from None
+            self.scheme, self.location, self.path = parts.scheme, parts.netloc, unquote(parts.path)
+            self.options = dict(parse_qsl(parts.query, keep_blank_values=True))
+
+    def allow(self, *names: str) -> None:
+        """Refuses any other option, which is likely a typing error."""
+        if unknown := [name for name in self.options if name not in names]:
+            raise InvalidArgument(
+                f"{self.scheme}:// has no option {unknown[0]!r}. It has {', '.join(names)}."
+            )
+
+    def flag(self, name: str, default: bool) -> bool:
+        value = self.options.get(name, str(default))
+        if value.lower() not in _FLAGS:
+            raise InvalidArgument(f"The option {name} is {value!r}, and must be true or false.")
+        return _FLAGS[value.lower()]
+
+    def number(self, name: str, default: int, most: int) -> int:
+        value = self.options.get(name, str(default))
+        if not value.isdecimal() or len(value) > 20 or not 1 <= int(value) <= most:
+            raise InvalidArgument(f"The option {name} is {value!r}, and must be 1 to {most}.")
+        return int(value)
+
+
+class Storage(ABC):
+    """Pages by key. It is made from a StorageUrl, and called from several threads at once.
+
+    Calls block. When one returns or raises, nothing may touch its buffers any more. `buffers` has
+    an entry for each of the format's parts, with a row for each key. Raise StorageError when the
+    whole store is out of reach; the cache takes that as misses.
+    """
+
+    allocator: Callable[[int], torch.Tensor] | None = None
+    """Set by a back end that reaches only memory of its own. That must last until `close`."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def accept(self, form: PageFormat) -> None:  # noqa: B027
+        """Raises Unsupported for pages that it cannot store, before any memory is taken."""
+
+    def register(self, memory: torch.Tensor) -> None:  # noqa: B027
+        """Announces memory that buffers will lie in, before the first `put` or `get`."""
+
+    @abstractmethod
+    def count(self, form: PageFormat, keys: Sequence[bytes]) -> int:
+        """How many of the leading pages are there, with all their parts."""
+
+    @abstractmethod
+    def put(
+        self, form: PageFormat, keys: Sequence[bytes], buffers: Sequence[Buffers]
+    ) -> list[bool]:
+        """Stores what is not there yet. Says for each page whether it is there now."""
+
+    @abstractmethod
+    def get(
+        self, form: PageFormat, keys: Sequence[bytes], buffers: Sequence[Buffers]
+    ) -> list[bool]:
+        """Says for each page whether it was read whole. The others' buffers may hold anything."""
+
+    @abstractmethod
+    def clear(self, form: PageFormat | None = None) -> int:
+        """Removes the pages with a format's fingerprint, or all. Returns the objects removed."""
+
+    def touch(self, form: PageFormat, keys: Sequence[bytes]) -> None:  # noqa: B027
+        """Says that a prefix was used, for a store that evicts: its last page should go first."""
+
+    def usage(self) -> list[Usage]:
+        raise Unsupported(f"{type(self).__name__} cannot list what it holds.")
+
+    def verify(self, remove: bool = False) -> Iterator[tuple[str, str | None]]:
+        """Reads every object, and yields its name and what is wrong with it, if anything."""
+        raise Unsupported(f"{type(self).__name__} keeps no checksums to verify.")
+
+    def close(self) -> None:  # noqa: B027
+        """Called when no other call is running. May be called twice."""

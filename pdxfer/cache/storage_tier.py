@@ -1,0 +1,263 @@
+"""Moves pages between the host pool and storage, in the background and in batches.
+
+Only this module's own threads call the back end. A request waits for them with a deadline and may
+give up, while they keep their pages held until the back end has returned.
+"""
+
+import contextlib
+import logging
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from functools import partial
+from typing import TypeVar
+
+from pdxfer._index import PrefixIndex
+from pdxfer.cache.hashing import KEY_BYTES
+from pdxfer.cache.host_pool import Buffers, HostPool
+from pdxfer.cache.naming import Naming
+from pdxfer.cache.pending import Request
+from pdxfer.cache.planner import Ids
+from pdxfer.cache.prefix import Lease
+from pdxfer.cache.storage import Storage
+from pdxfer.cache.workers import Workers
+from pdxfer.errors import PdxferError, StorageError, Timeout
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+# After an error the back end is left alone for this long, so that a backlog fails at once.
+_REST_SECONDS = 1.0
+# A second batch keeps the device busy while the first one ends.
+_BATCHES_IN_FLIGHT = 2
+
+
+class StorageTier:
+    def __init__(
+        self,
+        storage: Storage,
+        host: HostPool,
+        index: PrefixIndex,
+        naming: Naming,
+        *,
+        write_back: bool,
+        batch_pages: int,
+        threshold_pages: int,
+        timeout: float,
+    ) -> None:
+        self._storage, self._host, self._index, self._naming = storage, host, index, naming
+        self._form = naming.format
+        self._write_back, self._batch_pages = write_back, batch_pages
+        self._threshold_pages, self._timeout = threshold_pages, timeout
+        self._askers = Workers("ask", 4)
+        self._readers = Workers("prefetch", _BATCHES_IN_FLIGHT)
+        self._writers = Workers("backup", _BATCHES_IN_FLIGHT)
+        self._lock = threading.Lock()
+        self._fetching: dict[bytes, Future[None]] = {}
+        self._calls_began: dict[int, float] = {}
+        self._rest_until = 0.0
+        self._suspended = False
+        self._lost_at_flush = 0
+        self.counts: Counter[str] = Counter()
+
+    def count(self, keys: Sequence[bytes], known: int, request: Request) -> int:
+        """The length of the hit, given that the host pool has the first `known` pages."""
+        rest = keys[known : self._host.pages]
+        if len(rest) < self._threshold_pages or not self._usable():
+            return known
+        asked = self._askers.submit(lambda: self._call(0, self._storage.count, self._form, rest))
+        if not request.wait(asked):
+            asked.cancel()
+            return known
+        return known + (asked.result() if asked.result() >= self._threshold_pages else 0)
+
+    def fetch(self, keys: Sequence[bytes], request: Request) -> Lease:
+        """Brings as much of a prefix into the host pool as the request has time for."""
+        lease = Lease(self._index, keys)
+        try:
+            wanted = self.count(keys, len(lease), request)
+            while len(lease) < wanted:
+                batch = self._start_batch(
+                    keys[: min(len(lease) + self._batch_pages, wanted)], lease
+                )
+                ended = request.wait(batch)
+                shorter, lease = lease, Lease(self._index, keys)
+                grew = len(lease) > len(shorter)
+                shorter.release()
+                if not ended or not grew:
+                    break
+        except BaseException:
+            lease.release()
+            raise
+        return lease
+
+    def back_up(self, keys: Sequence[bytes]) -> None:
+        """Queues a prefix that is in the host pool, and holds it there until it is written."""
+        if not self._usable():
+            self._add("lost_pages", len(keys))
+            return
+        lease = Lease(self._index, keys)
+
+        def end(job: Future[None]) -> None:
+            lease.release()
+            if job.cancelled():
+                self._add("lost_pages", len(keys))
+
+        def write() -> None:
+            with lease:
+                self._write(keys)
+
+        self._writers.submit(write).add_done_callback(end)
+
+    def reserve(self, lease: Lease, request: Request) -> None:
+        """Finds pages for a lease, and waits for the writes that stand in the way."""
+        deadline = time.monotonic() + request.timeout
+        while True:
+            # Read first: a write that ends after `reserve` has looked must not go unnoticed.
+            writes = self._writers.unfinished()
+            lease.reserve(evict=not (self._write_back and self._usable()))
+            if not lease.lacking:
+                return
+            if self._write_back and len(oldest := self._index.oldest(lease.lacking)):
+                writes = [self._start_eviction(oldest)]
+            if not writes:
+                return
+            if self._stuck() or not request.wait(*writes) or time.monotonic() > deadline:
+                # Backups that wait for stuck storage must not take the host pool with them.
+                for write in self._writers.unfinished() if self._stuck() else ():
+                    write.cancel()
+                lease.reserve(evict=True)
+                return
+
+    def flush(self, request: Request) -> bool:
+        """Whether every page that was due since the last flush reached storage."""
+        writes = self._writers.unfinished()
+        while writes := [write for write in writes if not write.done()]:
+            batches = self.counts["batches"]
+            if not request.wait(*writes) and (
+                request.cancelled or self.counts["batches"] == batches
+            ):
+                raise Timeout(f"Storage has written nothing for {request.timeout} s.")
+        with self._lock:
+            before, self._lost_at_flush = self._lost_at_flush, self.counts["lost_pages"]
+            return before == self._lost_at_flush
+
+    @contextlib.contextmanager
+    def emptied(self, request: Request) -> Iterator[None]:
+        """Keeps storage out of use while the block runs, and until its pages are removed."""
+        self._suspended = True
+        yield
+        # A write that began before could land after the removal.
+        if not wait(self._writers.unfinished(), request.timeout).not_done:
+            removal = self._askers.submit(partial(self._storage.clear, self._form))
+            if request.wait(removal) and not removal.exception():
+                self._suspended = False
+                return
+            if removal.done():
+                log.warning("Storage failed: %s", removal.exception())
+        raise StorageError(
+            "The stored pages could not be removed. This cache leaves storage alone until an "
+            "invalidate() succeeds."
+        )
+
+    def close(self) -> bool:
+        """Finishes the backups. False means that the back end is stuck, and may yet use pages."""
+        with contextlib.suppress(Timeout):
+            if not self._stuck():
+                self.flush(Request(self._timeout))
+        # Readers first, since they may start writes.
+        crews = (self._askers, self._readers, self._writers)
+        for crew in crews:
+            for job in crew.unfinished():
+                job.cancel()
+        idle = [crew.close(0.1 if self._stuck() else self._timeout + 1) for crew in crews]
+        return all(idle)
+
+    def _start_batch(self, keys: Sequence[bytes], lease: Lease) -> Future[None]:
+        """Requests for the same prefix share one read."""
+        first = keys[len(lease)]
+        with self._lock:
+            self._fetching = {key: job for key, job in self._fetching.items() if not job.done()}
+            if first not in self._fetching:
+                self._fetching[first] = self._readers.submit(partial(self._read, keys))
+            return self._fetching[first]
+
+    def _read(self, keys: Sequence[bytes]) -> None:
+        with Lease(self._index, keys) as lease:
+            self.reserve(lease, Request(self._timeout))
+            if count := len(lease.reserved):
+                batch = keys[len(lease) : len(lease) + count]
+                buffers = self._buffers(lease.reserved)
+                whole = self._call([False] * count, self._storage.get, self._form, batch, buffers)
+                good = [*whole[:count], False].index(False)
+                lease.publish(good, uses=0)
+                self._add("fetched_pages", good)
+                self._add("unreadable_pages", count - sum(whole))
+            self._call(None, self._storage.touch, self._form, keys[: len(lease)])
+
+    def _write(self, keys: Sequence[bytes]) -> None:
+        # Looked up anew, because an invalidation may have come since the write was queued.
+        with Lease(self._index, keys) as lease:
+            keys = keys[: len(lease)]
+            for at in range(0, len(keys), self._batch_pages):
+                batch = slice(at, at + self._batch_pages)
+                self._put(keys[batch], lease.pages[batch])
+                self._call(None, self._storage.touch, self._form, keys[: batch.stop])
+
+    def _start_eviction(self, pages: Ids) -> Future[None]:
+        def write() -> None:
+            try:
+                joined = self._index.keys(pages)
+                # Parents are newer than their leaves, so this is the order of a prompt.
+                self._write(
+                    [joined[at : at + KEY_BYTES] for at in range(0, len(joined), KEY_BYTES)][::-1]
+                )
+            finally:
+                self._index.evict(pages)
+
+        def end(job: Future[None]) -> None:
+            if job.cancelled():
+                self._index.release(pages)
+
+        job = self._writers.submit(write)
+        job.add_done_callback(end)
+        return job
+
+    def _put(self, keys: Sequence[bytes], pages: Ids) -> None:
+        none = [False] * len(keys)
+        stored = sum(self._call(none, self._storage.put, self._form, keys, self._buffers(pages)))
+        self._add("backed_up_pages", stored)
+        self._add("lost_pages", len(keys) - stored)
+        self._add("batches", 1)
+
+    def _buffers(self, pages: Ids) -> list[Buffers]:
+        return self._naming.split(self._host.buffers(pages))
+
+    def _call(self, miss: T, method: Callable[..., T], *arguments: object) -> T:
+        """Whatever goes wrong in a back end is a miss and a log line."""
+        if self._suspended or time.monotonic() < self._rest_until:
+            return miss
+        self._calls_began[threading.get_ident()] = time.monotonic()
+        try:
+            return method(*arguments)
+        except Exception as error:
+            self._rest_until = time.monotonic() + _REST_SECONDS
+            self._add("storage_errors", 1)
+            unexpected = not isinstance(error, PdxferError)
+            log.warning("Storage failed, so its pages are misses: %s", error, exc_info=unexpected)
+            return miss
+        finally:
+            del self._calls_began[threading.get_ident()]
+
+    def _stuck(self) -> bool:
+        now = time.monotonic()
+        return now - min(list(self._calls_began.values()), default=now) >= self._timeout
+
+    def _usable(self) -> bool:
+        return not (self._suspended or time.monotonic() < self._rest_until or self._stuck())
+
+    def _add(self, name: str, count: int) -> None:
+        with self._lock:
+            self.counts[name] += count
