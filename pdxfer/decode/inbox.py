@@ -224,6 +224,7 @@ class Inbox:
             cached, ids = target.cached_tokens, target.packed_ids
             peer.send(Grant(transfer=leg.transfer, cached_tokens=cached, block_ids=ids))
             self._complete(leg)  # a full hit has nothing to wait for
+            leg.request.changed.notify()  # whoever awaits a layer can now watch the grant
 
     def _complete(self, leg: Leg) -> None:
         if leg.state is State.WRITING and leg.grant and leg.grant.complete:
