@@ -1,0 +1,21 @@
+import pytest
+
+LANES = {
+    "mapped": {"lane": "mapped"},
+    "put": {"lane": "put"},
+    "packed": {"lane": "packed"},
+    "put-tcp": {"lane": "put", "transport": "tcp"},
+    "packed-tcp": {"lane": "packed", "transport": "tcp"},
+}
+
+
+@pytest.fixture(params=LANES)
+def lane(request):
+    """The options that force each lane in turn, on one host and over TCP."""
+    return LANES[request.param]
+
+
+@pytest.fixture(autouse=True)
+def _no_key_from_the_environment(monkeypatch):
+    monkeypatch.delenv("PDXFER_KEY", raising=False)
+    monkeypatch.delenv("PDXFER_KEY_FILE", raising=False)
