@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from pdxfer.decode.role import Decode
     from pdxfer.prefill.outgoing import Outgoing
     from pdxfer.prefill.role import Prefill
+    from pdxfer.transport.facade import blocking
     from pdxfer.transport.stats import TransferStats
 else:
     _ON_USE = {
@@ -52,9 +53,10 @@ else:
         "Outgoing": "pdxfer.prefill.outgoing",
         "Prefill": "pdxfer.prefill.role",
         "TransferStats": "pdxfer.transport.stats",
+        "blocking": "pdxfer.transport.facade",
     }
 
-    def __getattr__(name: str) -> type:
+    def __getattr__(name: str) -> object:
         if name not in _ON_USE:
             raise AttributeError(f"module 'pdxfer' has no attribute {name!r}")
         globals()[name] = getattr(importlib.import_module(_ON_USE[name]), name)
@@ -99,4 +101,5 @@ __all__ = [
     "TransferStats",
     "TransportError",
     "Unsupported",
+    "blocking",
 ]

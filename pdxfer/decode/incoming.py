@@ -8,6 +8,7 @@ from pdxfer.decode.board import DecodeBoard
 from pdxfer.decode.request import Request
 from pdxfer.decode.target import Target
 from pdxfer.errors import Aborted, PdxferError, Quarantined, Timeout
+from pdxfer.transport.facade import blocking
 from pdxfer.transport.packing import unpack_mapping
 from pdxfer.transport.states import SETTLED
 from pdxfer.transport.stats import TransferStats, bytes_by_lane
@@ -106,6 +107,12 @@ class Incoming:
             await self._release(f"Decode raised {type(error).__name__}: {error}", None)
         else:
             await self.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        blocking(self.__aexit__(kind, error, trace))
 
     async def _wait(self, arrived: Callable[[], bool], what: str, timeout: float | None) -> None:
         board, request = self._board, self._request

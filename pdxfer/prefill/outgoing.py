@@ -10,6 +10,7 @@ from pdxfer.errors import Aborted, InvalidState, PdxferError, PeerLost, PeerUnre
 from pdxfer.prefill.board import PrefillBoard
 from pdxfer.prefill.outbox import Request
 from pdxfer.transport.arguments import BlockTables
+from pdxfer.transport.facade import blocking
 from pdxfer.transport.packing import pack_mapping
 from pdxfer.transport.states import SETTLED
 from pdxfer.transport.stats import TransferStats, bytes_by_lane
@@ -113,6 +114,12 @@ class Outgoing:
             await self._stop(_as_cause(error))
         elif self._is_open or not self._request.ended:
             await self.finish()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        blocking(self.__aexit__(kind, error, trace))
 
     def _check_open(self) -> None:
         if not self._is_open:

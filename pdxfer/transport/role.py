@@ -10,6 +10,7 @@ from pdxfer.cache.pool import KVPool
 from pdxfer.errors import InvalidArgument, PeerUnreachable, Timeout, Unsupported
 from pdxfer.transport.addresses import Address
 from pdxfer.transport.arguments import Addresses, address_list
+from pdxfer.transport.facade import blocking
 from pdxfer.transport.peer import Peer
 from pdxfer.transport.switchboard import Switchboard
 
@@ -83,6 +84,12 @@ class Role(abc.ABC):
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    def __enter__(self) -> Self:
+        return blocking(self.__aenter__())
+
+    def __exit__(self, *_: object) -> None:
+        blocking(self.close())
 
     @abc.abstractmethod
     def _in_flight(self) -> int: ...

@@ -2,11 +2,15 @@
 
 import asyncio
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Callable
+from contextvars import ContextVar
 
 Condition = Callable[[], object]
+# Every await of the roles ends in Signal.wait, so this alone makes them all run without a loop.
+waits_block = ContextVar("waits_block", default=False)
 
 
 class Signal:
@@ -31,6 +35,8 @@ class Signal:
     async def wait(self, condition: Condition, timeout: float | None) -> bool:
         """Whether the condition came true in time. It is tested once more at the deadline, since
         the loop may have been blocked meanwhile."""
+        if waits_block.get():
+            return self.block(condition, timeout)
         loop = asyncio.get_running_loop()
         deadline = None if timeout is None else loop.time() + timeout
         while True:
@@ -50,9 +56,9 @@ class Signal:
                 if timer:
                     timer.cancel()
 
-    def block(self, condition: Condition, timeout: float) -> bool:
+    def block(self, condition: Condition, timeout: float | None) -> bool:
         """As `wait`, for a thread."""
-        deadline = time.monotonic() + timeout
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         while True:
             event = threading.Event()
             self._wakers.add(event.set)
@@ -61,7 +67,7 @@ class Signal:
                     return True
                 if time.monotonic() >= deadline:
                     return False
-                event.wait(deadline - time.monotonic())
+                event.wait(min(deadline - time.monotonic(), threading.TIMEOUT_MAX))
             finally:
                 self._wakers.discard(event.set)
 
