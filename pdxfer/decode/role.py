@@ -12,6 +12,7 @@ from pdxfer.decode.request import Request
 from pdxfer.decode.target import Target
 from pdxfer.errors import InvalidArgument, InvalidState, Timeout
 from pdxfer.transport.arguments import Addresses, BlockTables, check_request_id
+from pdxfer.transport.messages import Renew
 from pdxfer.transport.options import Options, RoleOptions
 from pdxfer.transport.role import Role, check_pool
 
@@ -60,6 +61,13 @@ class Decode(Role):
             self._style = "expect()"
             request = board.inbox.expect(request_id, tokens, target, sources)
         return Incoming(board, request, target)
+
+    def renew(self, request_id: str, source: Addresses) -> None:
+        """Restarts the time-out of a request that waits at `source` while decode has no blocks."""
+        message = Renew(request_id=check_request_id(request_id))
+        with self._board.lock:
+            for peer in self._dial("source", source):
+                peer.send(message)
 
     async def offer(self, timeout: float | None = None) -> Offer:
         """The next request that a prefill offers. Without a `timeout` it may wait for ever."""

@@ -1,6 +1,7 @@
 """Prefill's side of the protocol. It does no I/O of its own, and runs under the role's lock."""
 
 import logging
+import math
 import time
 from collections.abc import Sequence
 
@@ -40,6 +41,7 @@ class Request:
         self.result: bytes | None = None
         self.error: PdxferError | None = None
         self.began = self.granted = self.ended = 0.0
+        self.renewed = -math.inf
 
     @property
     def settled(self) -> bool:
@@ -121,6 +123,8 @@ class Outbox:
     def on_message(self, peer: DecodePeer, message: messages.Message) -> None:
         if isinstance(message, Want):
             return self._on_want(peer, message.request_id)
+        if isinstance(message, messages.Renew):
+            return self._on_renew(message.request_id)
         if isinstance(message, Withdraw):
             return self._on_withdraw(peer, message)
         if not isinstance(message, Grant | Done | Abort):
@@ -169,6 +173,10 @@ class Outbox:
             raise Overloaded(f"{MAX_WANTS} requests are wanted already, and none was sent.")
         elif peer not in self._wants.setdefault(request_id, []):
             self._wants[request_id].append(peer)
+
+    def _on_renew(self, request_id: str) -> None:
+        for request in self._unaddressed.get(request_id, ()):
+            request.renewed = self._clock()
 
     def _on_withdraw(self, peer: DecodePeer, message: Withdraw) -> None:
         # If an offer has left already, decode answers that instead.

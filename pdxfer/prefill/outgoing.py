@@ -83,7 +83,10 @@ class Outgoing:
         self._result = pack_mapping("The result", result)
 
     async def finish(self, timeout: float | None = None) -> None:
-        """Waits until decode has everything. However it ends, nothing reads the source after."""
+        """Waits until decode has everything. However it ends, nothing reads the source after.
+
+        The time-out is a lease: it starts again whenever a decode calls `renew()` for the request.
+        """
         board, request = self._board, self._request
         timeout = self._timeout if timeout is None else board.options.patience(timeout)
         try:
@@ -92,9 +95,11 @@ class Outgoing:
                     self._is_open = False
                     self._source.check_complete()
                     board.outbox.finish(request, self._result)
-            if not await request.changed.wait(lambda: request.ended, timeout):
+            left = timeout
+            while not await request.changed.wait(lambda: request.ended, left):
                 with board.lock:
-                    board.outbox.fail(request, board.outbox.overdue(request, timeout))
+                    if (left := request.renewed + timeout - time.monotonic()) <= 0:
+                        board.outbox.fail(request, board.outbox.overdue(request, timeout))
         except BaseException as error:
             await self._stop(_as_cause(error))
             raise

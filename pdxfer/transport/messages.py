@@ -126,6 +126,12 @@ class Withdraw(Failure):
     request_id: Name
 
 
+class Renew(Message):
+    """From a decode that dialled: I will want this request, so go on holding it."""
+
+    request_id: Name
+
+
 class Offer(Message):
     """`transfer` is higher than any before it on this connection, and names it from here on."""
 
@@ -174,6 +180,7 @@ _KINDS: dict[str, type[Message]] = {
         Goodbye,
         Want,
         Withdraw,
+        Renew,
         Offer,
         Grant,
         Finish,
