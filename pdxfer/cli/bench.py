@@ -42,6 +42,7 @@ def transfer(
     connect: Annotated[str | None, typer.Option(help="Be prefill for the decode there.")] = None,
     key_file: Annotated[Path | None, typer.Option(help="A key from `pdxfer keygen`.")] = None,
     insecure: Annotated[bool, typer.Option("--insecure", help="Listen without a key.")] = False,
+    trace: Annotated[Path | None, typer.Option(help="Write a timeline for Perfetto.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
 ) -> None:
     """Time one request between two processes, or two hosts, and check every byte."""
@@ -51,8 +52,11 @@ def transfer(
     from pdxfer.cli.measure.driver import measure
     from pdxfer.cli.measure.sink import local_sink, serve
     from pdxfer.cli.measure.workloads import PEER_WORKLOADS, Case
+    from pdxfer.transport.trace import start_afresh
 
-    options: RoleOptions = {"key_file": key_file, "insecure": insecure}
+    options: RoleOptions = {"key_file": key_file, "insecure": insecure, "trace": trace}
+    if trace:
+        start_afresh(trace)
     if listen and connect:
         raise InvalidArgument(f"--listen is {listen} and --connect is {connect}. Give one of them.")
     if listen:

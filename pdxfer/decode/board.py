@@ -1,5 +1,6 @@
 """Joins decode's protocol to its peers, sets up the data path from each, and ends quarantines."""
 
+import itertools
 import logging
 import threading
 import time
@@ -7,7 +8,7 @@ import time
 from pdxfer.cache.pool import KVPool
 from pdxfer.decode.inbox import Inbox
 from pdxfer.decode.link import ReceiveLink
-from pdxfer.decode.request import Leg, PrefillPeer
+from pdxfer.decode.request import Leg, PrefillPeer, Request
 from pdxfer.errors import ChecksumMismatch, PdxferError
 from pdxfer.transport import _ucx
 from pdxfer.transport.fabric import ucx_errors
@@ -29,6 +30,7 @@ class DecodeBoard(Switchboard[ReceiveLink, Leg]):
     def __init__(self, pool: KVPool, options: Options, max_pending: int) -> None:
         super().__init__(pool, options)
         self.inbox = Inbox(self.rank, self.changed, options.timeout, max_pending)
+        self.inbox.on_end = self._record
         self._wardens: set[threading.Thread] = set()
         pool._blocks.on_free.add(self.inbox.lobby.wake_line)
 
@@ -38,6 +40,15 @@ class DecodeBoard(Switchboard[ReceiveLink, Leg]):
         deadline = time.monotonic() + min(_CLOSE_SECONDS, self.options.timeout)
         for warden in tuple(self._wardens):
             warden.join(max(deadline - time.monotonic(), 0))
+
+    def _record(self, request: Request) -> None:
+        if request.claimed or request.senders:  # else it was only other ranks' request
+            self.tally.add(request.id, request.stats, request.error)
+        if self.trace:
+            since = itertools.repeat(max(request.granted, request.offered))
+            for leg in request.senders:
+                if leg.grant:
+                    self.trace.add_transfer(request.id, str(leg.peer), since, leg.grant.landed_at)
 
     def _on_hello(self, peer: PrefillPeer, terms: Terms) -> None:
         if terms.route:

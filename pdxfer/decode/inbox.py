@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from pdxfer.decode.lobby import Lobby
@@ -53,6 +53,7 @@ class Inbox:
         """Requests that have not ended. An id that is used again names a new one."""
         self.holding: dict[Request, None] = {}
         """Requests that hold blocks."""
+        self.on_end: Callable[[Request], None] = lambda request: None
         self._graves = Graves[Grave](timeout, clock)
 
     def check_unexpected(self, request_id: str) -> None:
@@ -260,6 +261,7 @@ class Inbox:
 
     def _end(self, request: Request) -> None:
         request.ended = self._clock()
+        self.on_end(request)
         self.lobby.leave(request)
         self.open[request.id].remove(request)
         if not self.open[request.id]:

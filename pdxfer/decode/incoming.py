@@ -1,5 +1,6 @@
 """One request, as decode's caller sees it."""
 
+import time
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Self
@@ -11,7 +12,7 @@ from pdxfer.errors import Aborted, PdxferError, Quarantined, Timeout
 from pdxfer.transport.facade import blocking
 from pdxfer.transport.packing import unpack_mapping
 from pdxfer.transport.states import SETTLED
-from pdxfer.transport.stats import TransferStats, bytes_by_lane
+from pdxfer.transport.stats import TransferStats
 
 
 class Incoming:
@@ -19,6 +20,7 @@ class Incoming:
 
     def __init__(self, board: DecodeBoard, request: Request, target: Target) -> None:
         self._board, self._request, self._target = board, request, target
+        self._in_use: tuple[int, float] | None = None
 
     @property
     def request_id(self) -> str:
@@ -72,21 +74,14 @@ class Incoming:
 
     @property
     def stats(self) -> TransferStats:
-        request = self._request
         with self._board.lock:
-            grants = [leg.grant for leg in request.senders if leg.grant]
-        landings = [time for grant in grants for time in grant.landed_at if time]
-        return TransferStats(
-            lanes=bytes_by_lane(grant.bytes for grant in grants),
-            grant_wait=request.offered and max(request.granted - request.offered, 0),
-            busy=max(landings, default=0) - min(landings, default=0),
-            last_layer_wait=request.finished and max(request.ended - request.finished, 0),
-        )
+            return self._request.stats
 
     async def layer(self, layer: int, timeout: float | None = None) -> None:
         """Returns once all of a layer is in place. A time-out fails the request."""
         layer = self._board.fabric.pool._check_layer(layer)
         await self._wait(lambda: self._request.has_landed(layer), f"layer {layer}", timeout)
+        self._in_use = layer, time.monotonic()
 
     async def done(self, timeout: float | None = None) -> None:
         """Returns once every layer, and the result, is in place. A time-out fails the request."""
@@ -114,7 +109,14 @@ class Incoming:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         blocking(self.__aexit__(kind, error, trace))
 
+    def _trace_use(self) -> None:
+        """The caller is taken to compute on a layer from `layer()` until its next wait."""
+        in_use, self._in_use = self._in_use, None
+        if in_use and self._board.trace:
+            self._board.trace.add(self.request_id, "compute", *in_use, time.monotonic())
+
     async def _wait(self, arrived: Callable[[], bool], what: str, timeout: float | None) -> None:
+        self._trace_use()
         board, request = self._board, self._request
         timeout = board.options.patience(timeout)
         if not await request.changed.wait(lambda: request.ended or arrived(), timeout):
@@ -125,6 +127,7 @@ class Incoming:
             raise request.error
 
     async def _release(self, reason: str, timeout: float | None) -> None:
+        self._trace_use()
         board, request = self._board, self._request
         timeout = board.options.patience(timeout)
         with board.lock:

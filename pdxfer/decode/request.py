@@ -8,6 +8,7 @@ from pdxfer.transport.peer import Peer
 from pdxfer.transport.routes import Gaps, Seat
 from pdxfer.transport.signals import Signal
 from pdxfer.transport.states import SETTLED, State
+from pdxfer.transport.stats import TransferStats, bytes_by_lane
 
 PrefillPeer = Peer[ReceiveLink, "Leg"]
 
@@ -51,6 +52,17 @@ class Request:
     def settled(self) -> bool:
         """Whether it has ended, and nothing can write its blocks."""
         return bool(self.ended) and all(leg.state in SETTLED for leg in self.senders)
+
+    @property
+    def stats(self) -> TransferStats:
+        grants = [leg.grant for leg in self.senders if leg.grant]
+        landings = [time for grant in grants for time in grant.landed_at if time]
+        return TransferStats(
+            lanes=bytes_by_lane(grant.bytes for grant in grants),
+            grant_wait=self.offered and max(self.granted - self.offered, 0),
+            busy=max(landings, default=0) - min(landings, default=0),
+            last_layer_wait=self.finished and max(self.ended - self.finished, 0),
+        )
 
     def has_landed(self, layer: int) -> bool:
         """If not, `changed` is notified when it may have."""

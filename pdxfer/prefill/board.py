@@ -6,7 +6,7 @@ from io import FileIO
 from pdxfer.cache.pool import KVPool
 from pdxfer.errors import PdxferError, ProtocolError
 from pdxfer.prefill.link import SendLink
-from pdxfer.prefill.outbox import DecodePeer, Leg, Outbox
+from pdxfer.prefill.outbox import DecodePeer, Leg, Outbox, Request
 from pdxfer.transport import _ucx
 from pdxfer.transport.messages import Keys, Message
 from pdxfer.transport.options import Options
@@ -22,6 +22,14 @@ class PrefillBoard(Switchboard[SendLink, Leg]):
     def __init__(self, pool: KVPool, options: Options) -> None:
         super().__init__(pool, options)
         self.outbox = Outbox(self.rank, self.changed, options.timeout)
+        self.outbox.on_end = self._record
+
+    def _record(self, request: Request) -> None:
+        self.tally.add(request.id, request.stats, request.error)
+        if self.trace:
+            for leg in request.legs:
+                if send := leg.send:
+                    self.trace.add_transfer(request.id, str(leg.peer), send.began, send.ended)
 
     def _on_hello(self, peer: DecodePeer, terms: Terms) -> None:
         self.outbox.on_hello(peer)

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from pdxfer.errors import (
     Aborted,
@@ -23,6 +23,7 @@ from pdxfer.transport.peer import Peer
 from pdxfer.transport.routes import Gaps, Rank
 from pdxfer.transport.signals import Signal
 from pdxfer.transport.states import PREFILL, SETTLED, State, Step, advance
+from pdxfer.transport.stats import TransferStats, bytes_by_lane
 
 log = logging.getLogger(__name__)
 
@@ -40,12 +41,22 @@ class Request:
         """Whether it has a leg to every rank that it owes."""
         self.result: bytes | None = None
         self.error: PdxferError | None = None
-        self.began = self.granted = self.ended = 0.0
+        self.began = self.granted = self.last_layer = self.ended = 0.0
         self.renewed = -math.inf
 
     @property
     def settled(self) -> bool:
         return all(leg.state in SETTLED for leg in self.legs)
+
+    @property
+    def stats(self) -> TransferStats:
+        sends = [leg.send for leg in self.legs if leg.send]
+        return TransferStats(
+            lanes=bytes_by_lane(send.bytes for send in sends),
+            grant_wait=max(self.granted - self.began, 0),
+            busy=max((send.busy_seconds for send in sends), default=0),
+            last_layer_wait=self.last_layer and max(self.ended - self.last_layer, 0),
+        )
 
 
 class Leg:
@@ -61,6 +72,7 @@ class Outbox:
     ) -> None:
         self._rank, self._changed, self._clock = rank, changed, clock
         self.in_flight: dict[Request, None] = {}
+        self.on_end: Callable[[Request], None] = lambda request: None
         self._unaddressed: dict[str, list[Request]] = {}
         self._wants: dict[str, list[DecodePeer]] = {}
         self._withdrawn = Graves[PdxferError](timeout, clock)
@@ -249,6 +261,7 @@ class Outbox:
     def _end(self, request: Request) -> None:
         request.ended = self._clock()
         del self.in_flight[request]
+        self.on_end(request)
         if not request.addressed:
             self._unaddressed[request.id].remove(request)
             if not self._unaddressed[request.id]:

@@ -13,7 +13,7 @@ from pdxfer.transport.arguments import BlockTables
 from pdxfer.transport.facade import blocking
 from pdxfer.transport.packing import pack_mapping
 from pdxfer.transport.states import SETTLED
-from pdxfer.transport.stats import TransferStats, bytes_by_lane
+from pdxfer.transport.stats import TransferStats
 
 # Puts cannot be taken back one by one. A peer that accepts none for this long is cut off.
 _STOP_SECONDS = 5.0
@@ -29,7 +29,6 @@ class Outgoing:
         self._source = request.source
         self._result = pack_mapping("The result", None)
         self._is_open = True
-        self._last_layer = 0.0
 
     @property
     def request_id(self) -> str:
@@ -46,15 +45,8 @@ class Outgoing:
 
     @property
     def stats(self) -> TransferStats:
-        request = self._request
         with self._board.lock:
-            sends = [leg.send for leg in request.legs if leg.send]
-        return TransferStats(
-            lanes=bytes_by_lane(send.bytes for send in sends),
-            grant_wait=max(request.granted - request.began, 0),
-            busy=max((send.busy_seconds for send in sends), default=0),
-            last_layer_wait=self._last_layer and max(request.ended - self._last_layer, 0),
-        )
+            return self._request.stats
 
     def layer(
         self,
@@ -70,7 +62,10 @@ class Outgoing:
         """
         self._check_open()
         self._source.give(layer, start, end, event)
-        self._last_layer = time.monotonic()
+        request, now = self._request, time.monotonic()
+        if trace := self._board.trace:
+            trace.add(request.id, "compute", int(layer), request.last_layer or request.began, now)
+        request.last_layer = now
 
     def extend(self, block_ids: BlockTables) -> None:
         """Adds source blocks after those given so far."""

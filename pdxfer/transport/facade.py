@@ -1,7 +1,7 @@
 """Lets a thread without an event loop make the same calls as a coroutine."""
 
 from collections.abc import Coroutine
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from pdxfer.cache.pending import Pending
 from pdxfer.errors import InvalidArgument
@@ -16,16 +16,14 @@ def blocking(call: Coroutine[Any, Any, T]) -> T:
     KeyboardInterrupt does to it what cancellation does to a task.
     """
     if isinstance(call, Pending):
-        result: T = call.result()
-        return result
+        return cast(T, call.result())
     if not isinstance(call, Coroutine):
         raise InvalidArgument(f"blocking() takes a call that one would await, not {call!r:.80}.")
     token = waits_block.set(True)
     try:
         call.send(None)
     except StopIteration as stop:
-        result = stop.value
-        return result
+        return cast(T, stop.value)
     finally:
         waits_block.reset(token)
     call.close()

@@ -23,6 +23,7 @@ class RoleOptions(TypedDict, total=False):
     insecure: bool
     devices: Sequence[str] | None
     peer_timeout: float
+    trace: str | PathLike[str] | None
 
 
 class Options:
@@ -38,6 +39,7 @@ class Options:
         insecure: bool = False,
         devices: Sequence[str] | None = None,
         peer_timeout: float = 15,
+        trace: str | PathLike[str] | None = None,
     ) -> None:
         self.transport: Transport = one_of("transport", transport, get_args(Transport))
         self.lane: LaneChoice = one_of("lane", lane, get_args(LaneChoice))
@@ -45,6 +47,7 @@ class Options:
         self.peer_timeout = seconds("peer_timeout", peer_timeout)
         self.checksums = bool(checksums)
         self.key = SharedKey.find(key, key_file)
+        self.trace = trace
         self.insecure = insecure is True
         self.devices = devices.split(",") if isinstance(devices, str) else devices
         if not self.timeout or not self.peer_timeout:

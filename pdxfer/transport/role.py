@@ -12,6 +12,7 @@ from pdxfer.transport.addresses import Address
 from pdxfer.transport.arguments import Addresses, address_list
 from pdxfer.transport.facade import blocking
 from pdxfer.transport.peer import Peer
+from pdxfer.transport.stats import RoleStats
 from pdxfer.transport.switchboard import Switchboard
 
 
@@ -62,6 +63,11 @@ class Role(abc.ABC):
         """Whether this role dialled the address, and a request could start moving at once."""
         peer = self._base.dialled(Address.parse(address))
         return bool(peer and peer.connected)
+
+    def stats(self) -> RoleStats:
+        """Totals of the requests that have ended, and the pool's blocks now."""
+        with self._base.lock:
+            return self._base.tally.report(self.pool, self._in_flight())
 
     async def drain(self, timeout: float | None = None) -> None:
         """Waits until no request is in flight, so that closing aborts none."""

@@ -1,9 +1,22 @@
-"""What one request moved, and when."""
+"""What one request moved and when, and a role's totals."""
 
+import bisect
+import itertools
+import logging
+import math
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypedDict
 
+from pdxfer.cache.pool import KVPool
+from pdxfer.errors import PdxferError
 from pdxfer.transport._ucx import Lane
+
+log = logging.getLogger(__name__)
+
+WAIT_BOUNDS = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, math.inf)
+_LANE_NAMES = [lane.name for lane in Lane]
 
 
 @dataclass(frozen=True)
@@ -26,4 +39,67 @@ class TransferStats:
 
 def bytes_by_lane(counts: Iterable[Sequence[int]]) -> dict[str, int]:
     totals = map(sum, zip(*counts, strict=True))
-    return {lane.name: total for lane, total in zip(Lane, totals, strict=False) if total}
+    return {lane: total for lane, total in zip(_LANE_NAMES, totals, strict=False) if total}
+
+
+class Waits(TypedDict):
+    count: int
+    seconds: float
+    buckets: dict[float, int]
+    """How many were no longer than each bound, in seconds."""
+
+
+class RoleStats(TypedDict):
+    """What a role has done since it started. docs/observability.md describes each entry."""
+
+    requests: dict[str, dict[str, int]]
+    bytes: dict[str, dict[str, int]]
+    grant_wait: Waits
+    last_layer_wait: Waits
+    requests_in_flight: int
+    free_blocks: int
+    quarantined_blocks: int
+
+
+class Tally:
+    """Adds up, and logs, the requests that end. It runs under the role's lock."""
+
+    def __init__(self) -> None:
+        # Both by outcome, then by lane.
+        self._requests: dict[str, Counter[str]] = defaultdict(Counter)
+        self._bytes: dict[str, Counter[str]] = defaultdict(Counter)
+        self._grant_waits, self._last_layer_waits = _Histogram(), _Histogram()
+
+    def add(self, request_id: str, stats: TransferStats, error: PdxferError | None) -> None:
+        outcome, lanes = type(error).__name__ if error else "done", "+".join(stats.lanes) or "none"
+        self._requests[outcome][lanes] += 1
+        for lane, count in stats.lanes.items():
+            self._bytes[outcome][lane] += count
+        if not error:
+            self._grant_waits.add(stats.grant_wait)
+            self._last_layer_waits.add(stats.last_layer_wait)
+            log.debug("Request %r is done: %s", request_id, stats)
+
+    def report(self, pool: KVPool, in_flight: int) -> RoleStats:
+        return RoleStats(
+            requests={outcome: dict(lanes) for outcome, lanes in self._requests.items()},
+            bytes={outcome: dict(lanes) for outcome, lanes in self._bytes.items()},
+            grant_wait=self._grant_waits.report(),
+            last_layer_wait=self._last_layer_waits.report(),
+            requests_in_flight=in_flight,
+            free_blocks=pool.free_blocks,
+            quarantined_blocks=pool.quarantined_blocks,
+        )
+
+
+class _Histogram:
+    def __init__(self) -> None:
+        self._counts, self._seconds = [0] * len(WAIT_BOUNDS), 0.0
+
+    def add(self, seconds: float) -> None:
+        self._counts[bisect.bisect_left(WAIT_BOUNDS, seconds)] += 1
+        self._seconds += seconds
+
+    def report(self) -> Waits:
+        buckets = dict(zip(WAIT_BOUNDS, itertools.accumulate(self._counts), strict=True))
+        return Waits(count=sum(self._counts), seconds=self._seconds, buckets=buckets)

@@ -34,6 +34,8 @@ from pdxfer.transport.peer import LegT, LinkT, Peer, Terms
 from pdxfer.transport.reactor import Reactor
 from pdxfer.transport.routes import Rank, Route, check_compatible
 from pdxfer.transport.signals import Signal
+from pdxfer.transport.stats import Tally
+from pdxfer.transport.trace import Trace
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +55,8 @@ class Switchboard(abc.ABC, Generic[LinkT, LegT]):
         self.rank = Rank(self.role, pool.spec, pool.shard, pool.layers)
         self.lock = threading.RLock()
         self.changed = Signal(self.lock)
+        self.tally = Tally()
+        self.trace = None if options.trace is None else Trace(options.trace, self.role)
         self.closed = False
         self.address: Address | None = None
         self._bound_host: str | None = None
@@ -158,6 +162,8 @@ class Switchboard(abc.ABC, Generic[LinkT, LegT]):
         self._channel.close()
         self._reactor.close()
         self.fabric.close()
+        if self.trace:
+            self.trace.save()
 
     def on_frame(self, line: Line, frame: bytes) -> None:
         peer = self._peers.get(line) or self._add(line, f"a caller from {line.peer_host}")

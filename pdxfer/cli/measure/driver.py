@@ -53,9 +53,10 @@ async def measure(
         await asyncio.gather(*(prefill.connect(decode) for prefill in prefills))
         for run in range(runs + 1):
             ids = case.work.block_ids(pools[0].spec, run, side=0)
+            name = f"{case.workload}-{run}"
             await control.ask(run=run)
             cpu, start = time.process_time(), time.perf_counter()
-            sends = (_send(prefill, f"run-{run}", ids, case, decode) for prefill in prefills)
+            sends = (_send(prefill, name, ids, case, decode) for prefill in prefills)
             lanes = sum(await asyncio.gather(*sends), Counter[str]())
             seconds, cpu = time.perf_counter() - start, time.process_time() - cpu
 
