@@ -1,5 +1,6 @@
 """Describes a model's whole KV cache, whatever ranks it is spread over."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 
+from pdxfer.cache.config_file import read_config
 from pdxfer.cache.parsing import dtype_name, whole_number
 from pdxfer.errors import InvalidArgument
 
@@ -159,6 +161,13 @@ class KVSpec:
     def mla(cls, model: str, layers: int, latent_dim: int, **fields: Any) -> "KVSpec":
         """A cache of one latent for each token, which every tensor-parallel rank holds whole."""
         return cls(model, layers, latent_dim=latent_dim, **fields)
+
+    @staticmethod
+    def from_pretrained(source: str | os.PathLike[str], **fields: Any) -> "KVSpec":
+        """Reads the config.json of a hub name or a folder, or that file. `fields` win over it."""
+        from pdxfer.cache.pretrained import spec_from_config  # which imports this module
+
+        return spec_from_config(*read_config(source, fields.get("revision")), fields)
 
     @property
     def total_layers(self) -> int:
