@@ -7,9 +7,12 @@ import typer
 from rich.console import Console
 
 from pdxfer.cli.bench import bench_app
+from pdxfer.cli.children import LOG_FORMAT
+from pdxfer.cli.demo import demo
 from pdxfer.errors import PdxferError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(demo)
 app.add_typer(bench_app, name="bench")
 
 
@@ -18,7 +21,7 @@ def _options(
     verbose: bool = typer.Option(False, "--verbose", "-v", help="Log what pdxfer does."),
 ) -> None:
     """Move LLM KV caches from prefill to decode."""
-    logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
+    logging.basicConfig(format=LOG_FORMAT)
     logging.getLogger("pdxfer").setLevel(logging.INFO if verbose else logging.WARNING)
 
 
