@@ -1,4 +1,9 @@
+import os
+
 import pytest
+
+# Tests run many processes at once, whose OpenMP threads would spin against each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 LANES = {
     "mapped": {"lane": "mapped"},

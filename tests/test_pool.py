@@ -45,7 +45,8 @@ def test_alloc_and_free_agree_with_a_set():
     for _ in range(500):
         if rng.random() < 0.5:
             count = rng.randint(0, pool.free_blocks)
-            assert (ids := pool.alloc(count)) == sorted(set(range(200)) - taken)[:count]
+            ids = pool.alloc(count)
+            assert ids == sorted(set(range(200)) - taken)[:count]
             taken |= set(ids)
         else:
             ids = rng.sample(sorted(taken), rng.randint(0, len(taken)))

@@ -135,8 +135,6 @@ def forbid(numbers):
 
 async def confined(pipe, role, forbidden, options):
     forbid([number for name in forbidden for number in SYSCALLS[os.uname().machine][name]])
-    if "sysv" in forbidden:
-        os.environ.update(UCX_POSIX_DIR="/no-such-folder", UCX_POSIX_USE_PROC_LINK="n")
     logged, handler = [], logging.Handler(logging.WARNING)
     handler.emit = lambda record: logged.append(record.getMessage())
     logging.getLogger("pdxfer").addHandler(handler)
@@ -158,7 +156,7 @@ async def confined(pipe, role, forbidden, options):
         (["cma"], {}, "mapped", ""),
         (["cma"], {"lane": "put"}, "put", "No cross-process copy"),
         (["memfd"], {}, "packed", "No shared memory"),
-        (["memfd", "cma", "sysv"], {}, "packed", "No cross-process copy"),
+        (["memfd", "cma", "sysv"], {}, "packed", "No shared memory for UCX"),
     ],
 )
 async def test_a_container_falls_back_and_logs_why(forbidden, options, chosen, why):
@@ -207,8 +205,10 @@ def test_a_process_leaves_nothing_behind(ending):
         import asyncio, sys, pdxfer
         async def main():
             spec = pdxfer.KVSpec("test", 2, 2, 16)
-            decode, prefill = pdxfer.Decode(pdxfer.KVPool(spec, 4)), pdxfer.Prefill(pdxfer.KVPool(spec, 4))
-            incoming, out = decode.expect("r", [0], 16), prefill.send("r", [0], 16, to=decode.address)
+            decode = pdxfer.Decode(pdxfer.KVPool(spec, 4))
+            prefill = pdxfer.Prefill(pdxfer.KVPool(spec, 4))
+            incoming = decode.expect("r", [0], 16)
+            out = prefill.send("r", [0], 16, to=decode.address)
             out.layer(0)
             await incoming.layer(0)
             if sys.argv[1] == "ctrl-c":

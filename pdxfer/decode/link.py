@@ -35,11 +35,10 @@ class ReceiveLink:
                     self.lifeline, token = reached
                     held.callback(self.lifeline.close)
 
-            context = fabric.context(Path(terms.transport, interface, bool(token)))
+            context, self._connection = fabric.open(Path(terms.transport, interface, bool(token)))
+            held.callback(self._connection.close)
             registrations = [*context.registrations, context.register(regions[-1])]
             held.callback(registrations.clear)
-            self._connection = _ucx.Connection(context.native)
-            held.callback(self._connection.close)
             *remote_pool, remote_ring = (
                 RemoteRegion(
                     address=region.address,

@@ -62,8 +62,7 @@ class SendLink:
             if scratch:
                 held.callback(scratch.close)
 
-            self._context = fabric.context(self._path(interface, lifeline))
-            self._connection = _ucx.Connection(self._context.native)
+            self._context, self._connection = fabric.open(self._path(interface, lifeline))
             held.callback(self._connection.close)
             self._connection.connect(keys.worker)
             self._kinds: list[_Kind] = []

@@ -1,10 +1,11 @@
 """A role's UCX contexts, with its pool registered in each."""
 
 import contextlib
+import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path as FilePath
 from typing import Literal
 
@@ -14,6 +15,8 @@ from pdxfer.cache.pool import KVPool
 from pdxfer.errors import TransportError, Unsupported
 from pdxfer.transport import _ucx, library
 from pdxfer.transport.messages import Transport
+
+log = logging.getLogger(__name__)
 
 RING_SLOTS = 8
 SLOT_BYTES = 512 << 10
@@ -53,6 +56,7 @@ class Path:
     interface: str
     same_host: bool
     cross_process_copy: bool = True
+    shared_segments: bool = True
 
 
 class Context:
@@ -77,10 +81,17 @@ class Fabric:
         self._devices = devices
         self._contexts: dict[Path, Context] = {}
 
-    def context(self, path: Path) -> Context:
+    def open(self, path: Path) -> tuple[Context, _ucx.Connection]:
+        """A new connection, not yet connected, and the context that it is in."""
         if path not in self._contexts:
             self._contexts[path] = Context(path, self._devices, self.regions)
-        return self._contexts[path]
+        try:
+            return self._contexts[path], _ucx.Connection(self._contexts[path].native)
+        except RuntimeError as error:
+            if not (path.same_host and path.shared_segments):
+                raise
+            log.warning("No shared memory for UCX (%s), so it uses TCP on this host.", error)
+            return self.open(replace(path, shared_segments=False))
 
     def close(self) -> None:
         self._contexts.clear()
@@ -124,7 +135,10 @@ def _settings(path: Path, devices: Sequence[str] | None) -> dict[str, str]:
     if path.transport == "rdma" or (path.transport == "auto" and path.interface != "lo"):
         cards = rdma_ports() if devices is None else devices
     if path.same_host:
-        excluded, cards = ["ib"] if path.cross_process_copy else ["ib", "cma", "knem"], ()
+        # System V segments serve as well as POSIX ones, and a container's /dev/shm is tiny.
+        excluded, cards = ["ib", "posix"], ()
+        excluded += [] if path.cross_process_copy else ["cma", "knem"]
+        excluded += [] if path.shared_segments else ["mm"]
     else:
         excluded = ["sm", "cuda_ipc", *(["tcp"] if path.transport == "rdma" else [])]
         excluded += ["ib"] if path.transport == "tcp" else []
