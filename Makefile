@@ -36,4 +36,4 @@ $(VENV)/.built: $(VENV)/.installed setup.py $(NATIVE)
 clean:
 	rm -rf build dist *.egg-info pdxfer/*.so pdxfer/*/*.so $(VENV)
 
-include make/gpu.mk
+include make/*.mk
