@@ -127,13 +127,9 @@ async def test_random_geometries_equal_the_reference(seed):
     decode_dials = rng.random() < 0.3
 
     async with contextlib.AsyncExitStack() as stack:
-        prefills, decodes = (
-            [
-                await stack.enter_async_context(role(pool, "127.0.0.1:0", **options))
-                for pool, *_ in side
-            ]
-            for role, side in ((pdxfer.Prefill, sources), (pdxfer.Decode, targets))
-        )
+        enter, here = stack.enter_async_context, "127.0.0.1:0"
+        prefills = [await enter(pdxfer.Prefill(pool, here, **options)) for pool, *_ in sources]
+        decodes = [await enter(pdxfer.Decode(pool, here, **options)) for pool, *_ in targets]
         source = [prefill.address for prefill in prefills] if decode_dials else None
         to = None if decode_dials else [each.address for each in rng.sample(decodes, len(decodes))]
         incoming = [
