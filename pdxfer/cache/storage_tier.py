@@ -201,10 +201,12 @@ class StorageTier:
         # Looked up anew, because an invalidation may have come since the write was queued.
         with Lease(self._index, keys) as lease:
             keys = keys[: len(lease)]
+            # Before too, or the new pages could evict the ones that they extend.
+            self._call(None, self._storage.touch, self._form, keys)
             for at in range(0, len(keys), self._batch_pages):
                 batch = slice(at, at + self._batch_pages)
                 self._put(keys[batch], lease.pages[batch])
-                self._call(None, self._storage.touch, self._form, keys[: batch.stop])
+            self._call(None, self._storage.touch, self._form, keys)
 
     def _start_eviction(self, pages: Ids) -> Future[None]:
         def write() -> None:

@@ -7,6 +7,7 @@ import typer
 from rich.console import Console
 
 from pdxfer.cli.bench import bench_app
+from pdxfer.cli.cache import bench_cache, cache_app
 from pdxfer.cli.children import LOG_FORMAT
 from pdxfer.cli.demo import demo
 from pdxfer.errors import PdxferError
@@ -14,6 +15,8 @@ from pdxfer.errors import PdxferError
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(demo)
 app.add_typer(bench_app, name="bench")
+app.add_typer(cache_app, name="cache")
+bench_app.command("cache")(bench_cache)
 
 
 @app.callback()

@@ -122,10 +122,7 @@ class FileStorage(Storage):
         if form is None:
             self._check_exists()
         with _reported(self._folder.root):
-            entries = list(self._folder.entries(form.fingerprint if form else None))
-            for entry in entries:
-                self._folder.remove(entry.name)
-        return len(entries)
+            return self._folder.clear(form.fingerprint if form else None)
 
     def usage(self) -> list[Usage]:
         self._check_exists()
@@ -180,9 +177,9 @@ class FileStorage(Storage):
         image.seal(name)
         draft, path = self._folder.draft(), Path(self._pages, name)
         try:
-            self._folder.make_room(nbytes)
+            self._folder.book(draft, nbytes)
             self._transfer(draft, image.spans, write=True)
-            path.parent.mkdir(exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
             draft.rename(path)
         except OSError as error:
             with contextlib.suppress(OSError):

@@ -18,6 +18,7 @@ from pdxfer.errors import StorageError, Unsupported
 
 _FORMAT = "pdxfer-pages"
 _MARKER = "pdxfer.json"
+_ABOUT = "about.json"
 _FINGERPRINT = re.compile("[0-9a-f]{8,64}")
 # An unfinished file this old was left by a writer that died.
 _ABANDONED_SECONDS = 600
@@ -53,7 +54,7 @@ class Folder:
 
     def describe(self, form: PageFormat) -> None:
         """Says, for people, what a fingerprint stands for."""
-        about = self.pages / form.fingerprint / "about.json"
+        about = self.pages / form.fingerprint / _ABOUT
         if not about.exists():
             self.create()
             about.parent.mkdir(parents=True, exist_ok=True)
@@ -76,14 +77,28 @@ class Folder:
     def usage(self) -> Iterator[Usage]:
         for fingerprint in self._fingerprints():
             if sizes := [entry.nbytes for entry in self.entries(fingerprint)]:
-                model = _read_json(self.pages / fingerprint / "about.json").get("model", "")
+                model = _read_json(self.pages / fingerprint / _ABOUT).get("model", "")
                 yield Usage(fingerprint, str(model), len(sizes), sum(sizes))
 
     def remove(self, name: str) -> None:
         (self.pages / name).unlink(missing_ok=True)
 
-    def make_room(self, nbytes: int) -> None:
-        """Books bytes under the cap, and evicts the least recently used files if it must.
+    def clear(self, fingerprint: str | None) -> int:
+        entries = list(self.entries(fingerprint))
+        for entry in entries:
+            self.remove(entry.name)
+        for top in [fingerprint] if fingerprint else self._fingerprints():
+            # Folders stay if a writer has come back meanwhile, or they hold files of others.
+            with contextlib.suppress(OSError):
+                for bucket in _listing(self.pages / top):
+                    if bucket.is_dir():
+                        Path(bucket.path).rmdir()
+                (self.pages / top / _ABOUT).unlink(missing_ok=True)
+                (self.pages / top).rmdir()
+        return len(entries)
+
+    def book(self, draft: Path, nbytes: int) -> None:
+        """Books a draft under the cap, and evicts the least recently used files if it must.
 
         The booked total only ever overstates, and each eviction sets it right.
         """
@@ -97,6 +112,11 @@ class Folder:
             if not self._counted or booked + nbytes > self.cap:
                 booked = self._evict(self.cap - nbytes, int(self.cap * _EVICT_TO) - nbytes)
                 self._counted = True
+            if booked + nbytes > self.cap:
+                raise OSError(f"max_bytes is {self.cap}, and other writes in flight take {booked}")
+            # At its full length from now on, so that an eviction counts it.
+            with draft.open("wb") as file:
+                file.truncate(nbytes)
             os.pwrite(fd, (booked + nbytes).to_bytes(8, "little"), 0)
 
     def _evict(self, above: int, down_to: int) -> int:

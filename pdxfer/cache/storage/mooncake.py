@@ -94,7 +94,7 @@ class MooncakeStorage(Storage):
             if self._groups:
                 pages = self._page_names(form, keys)
                 config.group_ids = [f"sglang-hicache:{pages[at // len(form.parts)]}" for at in due]
-            lists = ([values[at] for at in due] for values in (names, *_scatter_lists(buffers)))
+            lists = ([values[at] for at in due] for values in (names, *scatter_lists(buffers)))
             codes = self._reached(self._connected().batch_put_from_multi_buffers(*lists, config))
             for at, code in zip(due, codes, strict=True):
                 there[at] = code == 0
@@ -109,7 +109,7 @@ class MooncakeStorage(Storage):
         form.check(keys, buffers)
         names = self._names(form, keys)
         lengths = self._reached(
-            self._connected().batch_get_into_multi_buffers(names, *_scatter_lists(buffers))
+            self._connected().batch_get_into_multi_buffers(names, *scatter_lists(buffers))
         )
         # Some clients report success for an object that is shorter than its buffer.
         wanted = [part.nbytes for part in form.parts] * len(keys)
@@ -241,7 +241,7 @@ def _address(url: StorageUrl, usual_port: int) -> tuple[str, int]:
     raise InvalidArgument(f"mooncake://{url.location}{url.path} must be mooncake://host:port.")
 
 
-def _scatter_lists(buffers: Sequence[Buffers]) -> tuple[list[list[int]], list[list[int]]]:
+def scatter_lists(buffers: Sequence[Buffers]) -> tuple[list[list[int]], list[list[int]]]:
     """The addresses and the sizes of each object, page by page."""
     pages = zip(*(addresses.tolist() for addresses, _ in buffers), strict=True)
     sizes = [[nbytes] * addresses.shape[1] for addresses, nbytes in buffers]
