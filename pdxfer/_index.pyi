@@ -7,6 +7,9 @@ _Ids = NDArray[np.int64]
 
 MOST_MEMBERS: int
 
+def chain_keys(seed: bytes, tokens: bytes, page_bytes: int, /) -> list[bytes]:
+    """For each whole page, the SHA-256 of the key before it (at first `seed`) and the page."""
+
 class PrefixIndex:
     """A call raises Timeout if another member keeps the lock for `timeout` seconds."""
 

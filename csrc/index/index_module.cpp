@@ -1,4 +1,4 @@
-// pdxfer._index: the prefix index. See _index.pyi.
+// pdxfer._index: the keys of pages, and the prefix index. See _index.pyi.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/tuple.h>
@@ -7,6 +7,7 @@
 #include <memory>
 
 #include "index/prefix_index.h"
+#include "index/sha256.h"
 
 namespace pdxfer {
 namespace {
@@ -57,6 +58,21 @@ auto ids_from(Call call) {
   Ids* kept = ids.release();
   nb::capsule owner(kept, [](void* p) noexcept { delete static_cast<Ids*>(p); });
   return nb::ndarray<nb::numpy, int64_t>(kept->data(), {kept->size()}, owner);
+}
+
+nb::list chain_keys(const nb::bytes& seed, const nb::bytes& tokens, size_t page_bytes) {
+  if (!page_bytes) throw std::invalid_argument("a page is empty");
+  const auto* first = static_cast<const uint8_t*>(seed.data());
+  const auto* page = static_cast<const uint8_t*>(tokens.data());
+  std::vector<uint8_t> message(first, first + seed.size());
+  nb::list keys;
+  for (size_t left = tokens.size() / page_bytes; left > 0; --left, page += page_bytes) {
+    message.insert(message.end(), page, page + page_bytes);
+    const Key key = sha256(message);
+    keys.append(nb::bytes(key.data(), key.size()));
+    message.assign(key.begin(), key.end());
+  }
+  return keys;
 }
 
 void bind_index(nb::module_& module) {
@@ -124,4 +140,7 @@ void bind_index(nb::module_& module) {
 }  // namespace
 }  // namespace pdxfer
 
-NB_MODULE(_index, module) { pdxfer::bind_index(module); }
+NB_MODULE(_index, module) {
+  module.def("chain_keys", pdxfer::chain_keys);
+  pdxfer::bind_index(module);
+}

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, wait
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from pdxfer._index import PrefixIndex
 from pdxfer.cache.copier import Mark
 from pdxfer.cache.host_pool import HostPool
-from pdxfer.cache.pending import Request
+from pdxfer.cache.pending import Load, Request
 from pdxfer.cache.planner import Ids
 from pdxfer.cache.prefix import Lease
 from pdxfer.cache.ranks import Group, smallest
@@ -76,10 +76,9 @@ class Controller:
         cached_tokens: int,
         use_storage: bool,
         after: Mark,
-        report: Callable[[int | None, int], None],
+        watcher: Load,
         request: Request,
     ) -> int:
-        """Calls report(None, hit) when the hit is settled, and report(layer, hit) as each lands."""
         pool, layout = self._host._pool, self._host._layout
         with self._find(keys, request, use_storage) as lease:
             hit = self._agree(0 if request.cancelled else len(lease), keys, request)
@@ -90,13 +89,15 @@ class Controller:
             with request.copying():
                 hold = pool._blocks.hold({table: ids[written] for table, ids in tables.items()})
                 request.holds.callback(hold.lift)
-            report(None, hit)
-            for layer in pool.layers:
+            watcher._report(None, hit)
+            # One copy is faster, but a cancellation would have to wait for all of a long one.
+            steps = pool.layers if watcher._by_layer or hit > self._batch_pages else [None]
+            for layer in steps:
                 with request.copying():
                     self._host._load(lease.pages[:hit], tables, layer, first_row, after)
-                    if layer == pool.layers[-1]:
+                    if layer == steps[-1]:
                         request.holds.close()
-                report(layer, hit)
+                watcher._report(layer, hit)
             uses = lease.use(hit)
             self._count_hit(uses, len(keys), cached_tokens)
             if self._policy == "write_through_selective":

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from pdxfer._index import chain_keys
 from pdxfer.cache.parsing import whole_number
 from pdxfer.errors import InvalidArgument
 
@@ -33,14 +34,12 @@ def page_keys(
     `content` maps a token's position to a hash of what stands behind it, such as an image.
     """
     tokens, step = _packed(token_ids), page_tokens * _TOKEN_BYTES
-    marks = _marks(content, page_tokens)
-    key, keys, sha256 = _seed(adapter, salt, weights), [], hashlib.sha256
-    for page, start in enumerate(range(0, len(tokens) - step + 1, step)):
-        key = sha256(key + tokens[start : start + step]).digest()
-        if page in marks:
-            key = sha256(b"pdxfer-content-v1" + key + marks[page]).digest()
-        keys.append(key)
-    return keys
+    key, keys = _seed(adapter, salt, weights), list[bytes]()
+    for page, mark in _marks(content, page_tokens).items():
+        if page < len(tokens) // step:
+            keys += chain_keys(key, tokens[len(keys) * step : (page + 1) * step], step)
+            key = keys[page] = hashlib.sha256(b"pdxfer-content-v1" + keys[page] + mark).digest()
+    return keys + chain_keys(key, tokens[len(keys) * step :], step)
 
 
 def _packed(token_ids: TokenIds) -> bytes:
@@ -72,6 +71,7 @@ def _seed(adapter: str | None, salt: str | None, weights: str | None) -> bytes:
 
 
 def _marks(content: Content | None, page_tokens: int) -> dict[int, bytes]:
+    """By page, in order."""
     if not isinstance(content, Mapping | None):
         raise InvalidArgument(f"content is {content!r:.80}, and must map positions to hashes.")
     by_position = {

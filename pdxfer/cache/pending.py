@@ -120,8 +120,9 @@ class Load:
 
     _done: Pending[int]
 
-    def __init__(self, request: Request, pool: KVPool, page_tokens: int) -> None:
+    def __init__(self, request: Request, pool: KVPool, page_tokens: int, by_layer: bool) -> None:
         self._request, self._pool, self._page_tokens = request, pool, page_tokens
+        self._by_layer = by_layer
         self._steps = {step: request.promise() for step in (None, *pool.layers)}
 
     def hit(self) -> Pending[int]:
@@ -140,6 +141,7 @@ class Load:
         self._request.cancel()
 
     def _report(self, layer: int | None, pages: int) -> None:
+        """That a layer has landed, or with None that the hit is settled."""
         give(self._steps[layer], pages * self._page_tokens)
 
 

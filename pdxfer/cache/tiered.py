@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypedDict, TypeVar, Unpack
 
 from pdxfer.cache.budget import HostBudget
 from pdxfer.cache.controller import WRITE_POLICIES, Controller
@@ -33,6 +33,14 @@ T = TypeVar("T")
 
 PREFETCH_POLICIES = ("best_effort", "wait_complete", "timeout")
 _MOST_WAITING_CALLS = 64
+
+
+class LoadOptions(TypedDict, total=False):
+    content: Content | None
+    cached_tokens: int
+    """Leading tokens that are in the blocks already, and are not written."""
+    policy: str | None
+    timeout: float | None
 
 
 class TieredCache:
@@ -185,10 +193,10 @@ class TieredCache:
         block_ids: Tables,
         adapter: str | None = None,
         salt: str | None = None,
-        **options: Any,
+        **options: Unpack[LoadOptions],
     ) -> Pending[int]:
-        """Short for `start_load(...).done()`."""
-        return self.start_load(token_ids, block_ids, adapter, salt, **options).done()
+        """Fills blocks with the longest cached prefix that they have room for. Gives its tokens."""
+        return self._load(False, token_ids, block_ids, adapter, salt, **options).done()
 
     def start_load(
         self,
@@ -196,37 +204,10 @@ class TieredCache:
         block_ids: Tables,
         adapter: str | None = None,
         salt: str | None = None,
-        *,
-        content: Content | None = None,
-        cached_tokens: int = 0,
-        policy: str | None = None,
-        timeout: float | None = None,
+        **options: Unpack[LoadOptions],
     ) -> Load:
-        """Fills blocks with the longest cached prefix that they have room for, layer by layer.
-
-        The first `cached_tokens` are in the blocks already, and are not written.
-        """
-        keys = self._keys(token_ids, adapter, salt, content)
-        tables, request = self._host._tables(block_ids), self._request(timeout)
-        keys = keys[: min(map(len, tables.values())) // self._controller.blocks_in_page]
-        for ids in tables.values():
-            check_distinct(ids[: len(keys) * self._controller.blocks_in_page])
-        spec, cached = self._pool.spec, whole_number("cached_tokens", cached_tokens, 0)
-        if spec.opaque and cached % (block := spec.block_size * self._pool.shard.dcp_size):
-            raise Unsupported(
-                f"{spec.layout} moves whole blocks of {block}, not from token {cached}."
-            )
-        policy = _choice("policy", policy or self._prefetch_policy, PREFETCH_POLICIES)
-        if policy == "timeout":
-            base, per_1024 = self._prefetch_timeout
-            tokens = len(keys) * self.page_tokens
-            request.deadline = time.monotonic() + base + per_1024 * tokens / 1024
-        load = Load(request, self._pool, self.page_tokens)
-        load._done = self._tokens(
-            *(self._loads, request, self._controller.load, keys, tables, cached),
-            *(policy != "best_effort", self._host._copier.mark(), load._report),
-        )
-        return load
+        """As `load`, but layer by layer, so that compute can start on the first."""
+        return self._load(True, token_ids, block_ids, adapter, salt, **options)
 
     def flush(self, *, timeout: float | None = None) -> Pending[bool]:
         """Waits for the writes that the policy has made due. False means that some were lost."""
@@ -256,6 +237,41 @@ class TieredCache:
         if self._begin_closing():
             threading.Thread(target=self._finish_closing, name="pdxfer-close").start()
         return Pending(self._closed)
+
+    def _load(
+        self,
+        by_layer: bool,
+        token_ids: TokenIds,
+        block_ids: Tables,
+        adapter: str | None,
+        salt: str | None,
+        *,
+        content: Content | None = None,
+        cached_tokens: int = 0,
+        policy: str | None = None,
+        timeout: float | None = None,
+    ) -> Load:
+        keys = self._keys(token_ids, adapter, salt, content)
+        tables, request = self._host._tables(block_ids), self._request(timeout)
+        keys = keys[: min(map(len, tables.values())) // self._controller.blocks_in_page]
+        for ids in tables.values():
+            check_distinct(ids[: len(keys) * self._controller.blocks_in_page])
+        spec, cached = self._pool.spec, whole_number("cached_tokens", cached_tokens, 0)
+        if spec.opaque and cached % (block := spec.block_size * self._pool.shard.dcp_size):
+            raise Unsupported(
+                f"{spec.layout} moves whole blocks of {block}, not from token {cached}."
+            )
+        policy = _choice("policy", policy or self._prefetch_policy, PREFETCH_POLICIES)
+        if policy == "timeout":
+            base, per_1024 = self._prefetch_timeout
+            tokens = len(keys) * self.page_tokens
+            request.deadline = time.monotonic() + base + per_1024 * tokens / 1024
+        load = Load(request, self._pool, self.page_tokens, by_layer)
+        load._done = self._tokens(
+            *(self._loads, request, self._controller.load, keys, tables, cached),
+            *(policy != "best_effort", self._host._copier.mark(), load),
+        )
+        return load
 
     def _close_at_exit(self) -> None:
         # A forked child shares its parent's locks on a shared pool, and must not lift them.

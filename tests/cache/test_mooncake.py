@@ -74,6 +74,7 @@ def master_at(port, http):
 
 if not ISOLATED:
 
+    @pytest.mark.timeout(600)
     def test_in_a_network_namespace():
         isolate = [
             "unshare",

@@ -1,4 +1,5 @@
 import asyncio
+import hashlib
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -67,6 +68,15 @@ def test_keys_are_sglangs():
             "cf97adeedb59e05bfd73a2b4c2a8885708c4f4f70c84c64b27120e72ab733b72",
             "4ebfa8a1f3c341517621838c6e1b9aa350307e3f00b3cbd1a07ef740f54396d6",
         ]
+
+
+def test_keys_equal_hashlibs_at_every_length():
+    tokens = np.random.default_rng(0).integers(1 << 32, size=300, dtype="<u4")
+    for size in range(1, 70):
+        expected = [b""]
+        for page in tokens[: len(tokens) // size * size].reshape(-1, size):
+            expected.append(hashlib.sha256(expected[-1] + page.tobytes()).digest())
+        assert page_keys(tokens.tolist(), size) == expected[1:]
 
 
 async def test_save_flush_lookup_load(tmp_path):
@@ -142,7 +152,7 @@ def test_a_hit_needs_everything_to_match(other, tmp_path):
 def test_content_hashes_part_prompts_from_their_page_on():
     with small_cache(32) as cache:
         save(cache, A, content={40: b"cat"})
-        assert load(cache, A, content={40: "cat"}) == 64
+        assert load(cache, A, content={40: "cat", 70: "past the end"}) == 64
         for content in ({40: b"dog"}, {41: b"cat"}, None):
             assert load(cache, A, content=content) == 32
 

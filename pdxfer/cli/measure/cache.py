@@ -133,13 +133,13 @@ class Bench:
                         with self.timed("prefetch", layout, limit.name):
                             limit.read()
                         limit.remove()
-                    self._storage_run(cache, layout)
+                    self.storage_run(cache, layout)
             finally:
                 if limit:
                     limit.remove()
                 cache.invalidate().result()
 
-    def _storage_run(self, cache: TieredCache, layout: str) -> None:
+    def storage_run(self, cache: TieredCache, layout: str) -> None:
         self._each(map(cache.save, self.prompts, self.blocks))
         with self.timed("backup", layout):
             self._each(list(map(cache.save, self.prompts, self.blocks)))
