@@ -4,6 +4,7 @@
 
 #include "cpu/cpu_executor.h"
 #include "ledger.h"
+#include "mapping.h"
 #include "python_plan.h"
 #include "relay_executor.h"
 
@@ -114,6 +115,20 @@ void bind_executors(nb::module_& module) {
   });
 }
 
+nb::ndarray<nb::numpy, uint8_t> map_memory(int fd, size_t size, bool fresh) {
+  Mapping* mapping;
+  try {
+    nb::gil_scoped_release release;
+    mapping = new Mapping(fd, size, fresh);
+  } catch (const std::system_error& error) {
+    errno = error.code().value();
+    PyErr_SetFromErrno(PyExc_OSError);
+    throw nb::python_error();
+  }
+  nb::capsule owner(mapping, [](void* p) noexcept { delete static_cast<Mapping*>(p); });
+  return {mapping->data(), {size}, owner};
+}
+
 std::span<const int64_t> in_range(const Ledger& ledger, const HostIds& ids) {
   for (int64_t id : as_span(ids)) {
     if (id < 0 || id >= ledger.size()) throw std::out_of_range("a block id is outside the pool");
@@ -149,4 +164,5 @@ NB_MODULE(_native, module) {
   pdxfer::bind_plan(module);
   pdxfer::bind_executors(module);
   pdxfer::bind_ledger(module);
+  module.def("map_memory", pdxfer::map_memory);
 }

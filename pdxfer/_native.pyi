@@ -54,6 +54,12 @@ class CpuExecutor(Executor):
 def simd_levels() -> list[str]:
     """Those that this processor has, best first."""
 
+def map_memory(fd: int, size: int, fresh: bool, /) -> NDArray[np.uint8]:
+    """A shared file, or private zeroes for -1, in place and on huge pages where the kernel can.
+
+    `fresh` says that nobody has used the memory yet. Raises OSError.
+    """
+
 class Ledger:
     """The claims on each block, a bit for each. Every call is atomic."""
 
