@@ -1,0 +1,32 @@
+"""`pdxfer keygen`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pdxfer.errors import InvalidArgument
+
+
+def keygen(
+    file: Annotated[
+        Path | None, typer.Argument(help="A new file for it. Without one, it is printed.")
+    ] = None,
+) -> None:
+    """Make a key for prefill and decode to share."""
+    from pdxfer.transport.keys import generate_key  # loads UCX, which other commands do without
+
+    if file is None:
+        return print(generate_key())
+    try:
+        descriptor = os.open(file.expanduser(), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        with os.fdopen(descriptor, "w") as opened:
+            print(generate_key(), file=opened)
+    except FileExistsError:
+        raise InvalidArgument(
+            f"{file} exists, and peers may depend on it. Remove it first, or name another file."
+        ) from None
+    except OSError as error:
+        raise InvalidArgument(f"The key cannot be written to {file}: {error.strerror}.") from None
+    print(f"Wrote {file}. Copy it to each host, and pass it as key_file= or PDXFER_KEY_FILE.")

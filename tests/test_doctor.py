@@ -1,0 +1,113 @@
+import json
+import os
+import re
+
+import pytest
+from programs import PDXFER, run
+from typer.testing import CliRunner
+
+import pdxfer
+from pdxfer._native import simd_levels
+from pdxfer.cli import app
+from pdxfer.cli.doctor.report import LaneTrial, RdmaPort, Report, Ucx
+from pdxfer.cli.doctor.survey import advise, rdma_ports
+from pdxfer.transport.keys import SharedKey
+
+
+def invoke(*words, **environment):
+    return CliRunner().invoke(app, list(map(str, words)), env=environment, catch_exceptions=False)
+
+
+def test_doctor_tries_every_lane():
+    result = invoke("doctor", "--json", PDXFER_UCX="wheel")
+    report = json.loads(result.stdout)
+    assert result.exit_code == 0
+    assert (report["ucx"]["origin"], report["ucx"]["verbs"]) == ("wheel", False)
+    assert "lo" in report["ucx"]["transports"]["tcp"]
+    assert report["simd"] == simd_levels()[0]
+    on_cpu = [trial for trial in report["lanes"] if trial["device"] == "cpu" and trial["works"]]
+    assert [(trial["transport"], trial["lane"]) for trial in on_cpu] == [
+        *(("auto", "mapped"), ("auto", "put"), ("auto", "packed")),
+        *(("tcp", "put"), ("tcp", "packed")),
+    ]
+    assert any("UCX with verbs" in advice for advice in report["advice"])
+
+
+def test_doctor_shows_a_lane_that_fails_and_goes_on(tmp_path):
+    # A stand-in for a sandbox that forbids memfds, in the probes' processes.
+    forbid = (
+        "import os\ndef refuse(*_): raise PermissionError('forbidden')\nos.memfd_create = refuse"
+    )
+    (tmp_path / "sitecustomize.py").write_text(forbid)
+    result = invoke("doctor", PYTHONPATH=str(tmp_path), COLUMNS="300")
+    assert result.exit_code == 0
+    assert re.search(
+        r"FAILS mapped on one host.*works packed on.*memfd_create", result.stdout, re.S
+    )
+
+
+def test_doctor_reports_the_rest_when_ucx_does_not_load(tmp_path):
+    for name in ("libucs.so.0", "libucp.so.0"):
+        (tmp_path / name).write_text("not a library")
+    status, output = run(PDXFER, "doctor", PDXFER_UCX=str(tmp_path), COLUMNS="300")
+    assert status == 1
+    assert f"UCX in {tmp_path} does not load" in output
+    assert re.search(rf"SIMD +{simd_levels()[0]}.*Lanes +none.*PDXFER_UCX=wheel", output, re.S)
+
+
+def test_rdma_ports_are_read_from_a_made_up_sysfs(tmp_path):
+    for card, state in (("mlx5_0", "4: ACTIVE"), ("mlx5_1", "1: DOWN")):
+        (port := tmp_path / card / "ports/1").mkdir(parents=True)
+        (port / "state").write_text(f"{state}\n")
+        (port / "link_layer").write_text("Ethernet\n")
+    (tmp_path / "mlx5_0/ports/1/rate").write_text("400 Gb/sec (4X NDR)\n")
+    assert rdma_ports(tmp_path) == [
+        RdmaPort(name="mlx5_0:1", active=True, link_layer="Ethernet", rate="400 Gb/sec (4X NDR)"),
+        RdmaPort(name="mlx5_1:1", active=False, link_layer="Ethernet", rate="unknown"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("active", "verbs", "opened", "note", "expected"),
+    [
+        (True, True, True, "", []),
+        (False, True, False, "", ["No RDMA port is active"]),
+        (True, False, False, "", ["RDMA needs a UCX with verbs"]),
+        (True, True, False, "", ["UCX cannot open the RDMA ports"]),
+        (True, True, True, "No cross-process copy (denied)", ["For fast puts on one host"]),
+    ],
+)
+def test_advice_for_made_up_hosts(active, verbs, opened, note, expected):
+    transports = {"rc_verbs": ["mlx5_0:1"]} if opened else {}
+    report = Report.model_construct(
+        ucx=Ucx(version="1.22", origin="system", folder="/", verbs=verbs, transports=transports),
+        ucx_fault=None,
+        rdma_ports=[RdmaPort(name="mlx5_0:1", active=active, link_layer="", rate="")],
+        gpus=["one"],
+        cuda_kernels_built=True,
+        lanes=[LaneTrial(transport="auto", lane="put", device="cpu", notes=[note])],
+    )
+    assert [re.split(r"[.,]", advice)[0] for advice in advise(report)] == expected
+
+
+def test_keygen_prints_a_new_key_each_time():
+    first, second = (invoke("keygen").stdout for _ in range(2))
+    assert re.fullmatch(r"[0-9a-f]{64}\n", first)
+    assert first != second
+
+
+def test_keygen_writes_a_private_file_and_never_replaces_one(tmp_path):
+    file, umask = tmp_path / "key", os.umask(0)
+    try:
+        printed = invoke("keygen", file).stdout
+    finally:
+        os.umask(umask)
+    key = file.read_text().strip()
+    assert file.stat().st_mode & 0o777 == 0o600
+    assert key not in printed
+    assert SharedKey.find(None, file).server_public == SharedKey(key).server_public
+    with pytest.raises(pdxfer.InvalidArgument, match="exists"):
+        invoke("keygen", file)
+    assert file.read_text().strip() == key
+    with pytest.raises(pdxfer.InvalidArgument, match="absent/key: No such file"):
+        invoke("keygen", tmp_path / "absent/key")
