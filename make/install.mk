@@ -1,0 +1,4 @@
+.PHONY: install-check
+
+install-check: $(VENV)/.installed
+	$(BIN)/python scripts/install_check.py $(ARGS)
