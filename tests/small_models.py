@@ -1,5 +1,7 @@
 """Small models of real families, with seeded random weights."""
 
+import contextlib
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -20,6 +22,17 @@ MODELS = {
     "deepseek_v2": ("deepseek_v2", _MLA),
     "deepseek_v3": ("deepseek_v3", _MLA),
 }
+
+
+@contextlib.contextmanager
+def one_thread():
+    """As in the programs that tests start. More threads spin, which crawls on a busy machine."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def small_model(name, **changes):

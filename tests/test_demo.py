@@ -8,6 +8,7 @@ import psutil
 import pytest
 import torch
 from programs import PDXFER, finish, read_until, run, started
+from small_models import one_thread
 from typer.testing import CliRunner
 
 import pdxfer
@@ -60,6 +61,7 @@ def test_tiny_needs_no_download_and_takes_a_transport_and_a_lane():
     assert re.search(r"\n[a-z ]{20}\n.*Lane +put.*All 20 tokens equal", output, re.S)
 
 
+@one_thread()
 def test_an_answer_that_differs_fails_the_demo(monkeypatch):
     load = conductor.load
 
@@ -70,6 +72,7 @@ def test_an_answer_that_differs_fails_the_demo(monkeypatch):
         return model, tokenizer
 
     monkeypatch.setattr(conductor, "load", load_other_weights)  # in the parent only
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     result = CliRunner().invoke(app, ["demo", "--model", "tiny", "--max-new-tokens", "16"])
     assert result.exit_code == 1
     assert "differs from a one-process run's" in result.output

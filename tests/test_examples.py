@@ -5,6 +5,7 @@ import sys
 
 import torch
 from programs import EXAMPLES, PDXFER, finish, read_until, run, started
+from small_models import one_thread
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pdxfer
@@ -37,7 +38,8 @@ def test_with_a_key_and_every_flag(tmp_path):
     with listening("decode", *flags, "--key-file", tmp_path / "key") as decode:
         flags += ["--address", address_of(decode)]
         status, output = run(*example("prefill", *flags), PDXFER_KEY="not-the-key-of-decode")
-        assert (status, output.partition(":")[0]) == (1, "AuthenticationFailed"), output
+        assert status == 1
+        assert "AuthenticationFailed: " in output
         status, output = run(*example("prefill", *flags, "--key-file", tmp_path / "key"))
         assert status == 0, output
         status, output = finish(decode)
@@ -63,6 +65,7 @@ async def test_decode_notices_one_wrong_value(monkeypatch):
         assert finish(decode) == (1, "r: v_scale of layer 3 is wrong\n0 of 1 rounds passed\n")
 
 
+@one_thread()
 def test_the_model_pair_answers_as_one_process_does_across_block_size_and_layout():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     prompt = "The river rises in the hills, runs through three towns and a dark forest, and then it"

@@ -5,7 +5,7 @@ import dataclasses
 
 import pytest
 import torch
-from small_models import MODELS, WINDOW, small_model
+from small_models import MODELS, WINDOW, one_thread, small_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pdxfer
@@ -15,12 +15,9 @@ BLOCKS = 64
 
 
 @pytest.fixture(autouse=True, scope="module")
-def one_thread():
-    """torch's threads spin while they wait for each other, which crawls on a busy machine."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+def _one_thread():
+    with one_thread():
+        yield
 
 
 def prompt_of(tokens):
