@@ -37,5 +37,3 @@ clean:
 	rm -rf build dist *.egg-info pdxfer/*.so pdxfer/*/*.so $(VENV)
 
 include make/*.mk
-include make/gpu.mk
-include make/install.mk
