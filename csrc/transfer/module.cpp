@@ -107,8 +107,7 @@ void bind_requests(nb::module_& module) {
       .def("set_ids", [](SourceHandle& self, size_t table, size_t first,
                          const HostIds& ids) { self.source->set_ids(table, first, as_span(ids)); })
       .def("ready", [](SourceHandle& self, size_t layer, int64_t end, uint64_t event) {
-        self.source->add({int64_t(layer), end, event});
-        self.engine->wake();
+        if (self.source->add({int64_t(layer), end, event})) self.engine->wake();
       });
   nb::class_<Handle<Send>>(module, "Send")
       .def_prop_ro("written", [](Handle<Send>& self) { return self->written.load(); })

@@ -4,6 +4,7 @@
 #include <mutex>
 #include <optional>
 #include <stdexcept>
+#include <utility>
 #include <vector>
 
 #include "transfer/route.h"
@@ -29,20 +30,25 @@ class Source {
   }
   const int64_t* ids(size_t table) const { return ids_[table].data(); }
 
-  void add(const Ready& ready) {
+  // Returns whether a reader has run dry, and needs waking. Before the first grant none has.
+  bool add(const Ready& ready) {
     std::lock_guard lock(mutex_);
     log_.push_back(ready);
+    return std::exchange(awaited_, false);
   }
 
-  std::optional<Ready> at(size_t index) const {
+  std::optional<Ready> at(size_t index) {
     std::lock_guard lock(mutex_);
-    return index < log_.size() ? std::optional(log_[index]) : std::nullopt;
+    if (index < log_.size()) return log_[index];
+    awaited_ = true;
+    return std::nullopt;
   }
 
  private:
   std::vector<std::vector<int64_t>> ids_;
-  mutable std::mutex mutex_;
+  std::mutex mutex_;
   std::vector<Ready> log_;
+  bool awaited_ = false;
 };
 
 }  // namespace pdxfer

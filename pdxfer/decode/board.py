@@ -88,6 +88,7 @@ class DecodeBoard(Switchboard[ReceiveLink, Leg]):
             # Blocks that decode allocated and filled are still its caller's to use, and release.
             if request.error or not (request.target and request.target.owned):
                 self.inbox.release(request, error)
+        self.inbox.offered.notify()
 
     def _expire(self) -> None:
         self.inbox.expire()

@@ -48,6 +48,7 @@ class Inbox:
         clock: Clock = time.monotonic,
     ) -> None:
         self._rank, self._changed, self._timeout, self._clock = rank, changed, timeout, clock
+        self.offered = changed.sibling()
         self.lobby = Lobby(max_pending, timeout, clock)
         self.open: dict[str, list[Request]] = {}
         """Requests that have not ended. An id that is used again names a new one."""
@@ -214,7 +215,7 @@ class Inbox:
             request.offered = self._clock()
             if not request.claimed:
                 self.lobby.enter(request, len(offer.metadata))
-                self._changed.notify()
+                self.offered.notify()
         self._start(leg)
 
     def _start(self, leg: Leg) -> None:

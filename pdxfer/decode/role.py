@@ -83,7 +83,7 @@ class Decode(Role):
                 taken.append(request)
             return bool(taken)
 
-        if not await board.changed.wait(take, timeout):
+        if not await board.inbox.offered.wait(take, timeout):
             raise Timeout(f"No prefill offered a request to {self.address} in {timeout:g} s.")
         return Offer(board, taken[0])
 

@@ -1,6 +1,8 @@
 """Addresses as people write them, and the network interface behind each."""
 
+import functools
 import ipaddress
+import re
 import socket
 from dataclasses import dataclass
 from urllib.parse import urlsplit
@@ -18,20 +20,12 @@ class Address:
     @classmethod
     def parse(cls, text: object, listening: bool = False) -> "Address":
         """Takes `host:port`, with or without `tcp://`, and IPv6 as `[::1]:port`."""
-        written = text.strip() if isinstance(text, str) else ""
-        try:
-            url = urlsplit(written if "://" in written else f"tcp://{written}")
-            host, port = url.hostname, url.port
-            plain = url.scheme == "tcp" and url.path in ("", "/") and "@" not in url.netloc
-            if host and port is not None and plain and not url.query and not url.fragment:
-                host = "0.0.0.0" if host == "*" else host.encode("idna").decode()
-                if all(c.isalnum() or c in ".-_:%" for c in host) and (port or listening):
-                    return cls(host, port)
-        except ValueError:
-            pass
-        raise InvalidArgument(
-            f"The address {text!r} is not like tcp://127.0.0.1:9881, host:9881 or [::1]:9881."
-        )
+        address = _parse(text) if isinstance(text, str) else None
+        if not address or not (address.port or listening):
+            raise InvalidArgument(
+                f"The address {text!r} is not like tcp://127.0.0.1:9881, host:9881 or [::1]:9881."
+            )
+        return address
 
     def __str__(self) -> str:
         return (
@@ -47,6 +41,20 @@ class Address:
         found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
         best = min(found, key=lambda entry: entry[0] != socket.AF_INET)
         return Address(str(best[4][0]), self.port)
+
+
+@functools.lru_cache(maxsize=4096)  # every request names its peers again
+def _parse(text: str) -> Address | None:
+    try:
+        url = urlsplit(text.strip() if "://" in text else f"tcp://{text.strip()}")
+        host, port = (url.hostname or "").encode("idna").decode(), url.port
+    except ValueError:
+        return None
+    host = "0.0.0.0" if host == "*" else host
+    has_more = url.path.strip("/") or url.query or url.fragment or "@" in url.netloc
+    if url.scheme != "tcp" or has_more or port is None or not re.fullmatch(r"[\w.:%-]+", host):
+        return None
+    return Address(host, port)
 
 
 def ip_of(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
