@@ -202,7 +202,8 @@ async def test_closing_leaves_no_thread_descriptor_or_shared_memory(lane):
 @pytest.mark.parametrize("ending", ["ctrl-c", "never closed"])
 def test_a_process_leaves_nothing_behind(ending):
     program = """
-        import asyncio, sys, pdxfer
+        import asyncio, signal, sys, pdxfer
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         async def main():
             spec = pdxfer.KVSpec("test", 2, 2, 16)
             decode = pdxfer.Decode(pdxfer.KVPool(spec, 4))
