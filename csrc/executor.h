@@ -23,6 +23,12 @@ class Executor {
 
   // Whether the work before an event (a cudaEvent_t) is complete. Never waits.
   virtual bool has_fired(uint64_t event) = 0;
+
+  // Makes the device current on this thread for good, which UCX needs in order to use its memory.
+  virtual void adopt_thread() {}
+
+  // Lets kernels that start from now on see what a network card has written to the device.
+  virtual void admit_remote_writes() {}
 };
 
 }  // namespace pdxfer

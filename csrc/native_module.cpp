@@ -84,7 +84,8 @@ void bind_executors(nb::module_& module) {
           },
           nb::call_guard<nb::gil_scoped_release>())
       .def("finished", &Executor::finished)
-      .def("has_fired", &Executor::has_fired);
+      .def("has_fired", &Executor::has_fired)
+      .def("adopt_thread", &Executor::adopt_thread);
   nb::class_<RelayExecutor, Executor>(module, "RelayExecutor")
       .def(nb::init<uint64_t, uint64_t, uint64_t>())
       .def("take",

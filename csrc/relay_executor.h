@@ -43,6 +43,7 @@ class RelayExecutor final : public Executor {
     Batch batch(plans.begin(), plans.end());
     const std::lock_guard lock(mutex_);
     if (closed_) throw std::runtime_error("the copier is closed");
+    if (!failure_.empty()) throw std::runtime_error(failure_);
     waiting_.push_back(std::move(batch));
     changed_.notify_one();
     return ++submitted_;
@@ -74,11 +75,12 @@ class RelayExecutor final : public Executor {
     return batch;
   }
 
-  // Ends the oldest ticket that was taken. A failure lasts, as a CUDA error does.
+  // Ends the oldest ticket that was taken. After a failure nothing more runs, as on a GPU.
   void finish(const std::string& failure) {
     const std::lock_guard lock(mutex_);
     ++finished_;
-    if (failure_.empty()) failure_ = failure;
+    failure_ = failure;
+    if (!failure_.empty()) waiting_.clear();
   }
 
   void close() {

@@ -1,4 +1,4 @@
-"""The CUDA executor and pinned memory. Built only where there is an nvcc."""
+"""The CUDA executor, pinned memory and CUDA IPC. Built only where there is an nvcc."""
 
 from pdxfer._native import CopyPlan, Executor
 from pdxfer.errors import TransportError
@@ -23,6 +23,20 @@ class CudaExecutor(Executor):
         """Copies on a stream of its own, and waits without the GIL."""
 
 class Pinned:
-    """Host memory that stays pinned until this object is dropped."""
+    """Host memory that stays pinned until this object is closed or dropped."""
 
     def __init__(self, device: int, address: int, nbytes: int, /) -> None: ...
+    def close(self) -> None: ...
+
+def share(device: int, address: int, nbytes: int, /) -> tuple[bytes, int]:
+    """The IPC handle of the allocation that holds some device memory, and the offset in it."""
+
+class PeerMemory:
+    """Another process's allocation, which must have at least `nbytes`."""
+
+    def __init__(self, device: int, handle: bytes, nbytes: int, /) -> None: ...
+    @property
+    def address(self) -> int: ...
+    def close(self) -> None: ...
+
+def pci_bus_id(device: int, /) -> str: ...

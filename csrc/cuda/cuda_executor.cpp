@@ -15,6 +15,10 @@ Thing reuse_or(std::vector<Thing>& spare, auto make) {
 
 CudaExecutor::CudaExecutor(int device, int64_t staging_bytes) : device_(device) {
   const DeviceScope scope(device_);
+  int ordering;
+  check(cudaDeviceGetAttribute(&ordering, cudaDevAttrGPUDirectRDMAWritesOrdering, device_),
+        "read the device's attributes");
+  needs_flush_ = ordering < cudaGPUDirectRDMAWritesOrderingOwner;
   state_ = std::make_unique<State>(staging_bytes);
 }
 
@@ -51,6 +55,20 @@ Executor::Ticket CudaExecutor::finished() {
 bool CudaExecutor::has_fired(uint64_t event) {
   const DeviceScope scope(device_);
   return fired(reinterpret_cast<cudaEvent_t>(event));
+}
+
+void CudaExecutor::adopt_thread() {
+  check(cudaSetDevice(device_), "select the device");
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  cudaThreadExchangeStreamCaptureMode(&mode);
+}
+
+void CudaExecutor::admit_remote_writes() {
+  if (!needs_flush_) return;
+  const DeviceScope scope(device_);
+  check(cudaDeviceFlushGPUDirectRDMAWrites(cudaFlushGPUDirectRDMAWritesTargetCurrentDevice,
+                                           cudaFlushGPUDirectRDMAWritesToOwner),
+        "flush a network card's writes");
 }
 
 void CudaExecutor::launch(const CopyPlan& plan, cudaStream_t stream, Options options) {

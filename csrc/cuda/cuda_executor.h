@@ -8,7 +8,7 @@
 
 namespace pdxfer::cuda {
 
-// Every call may come from any thread, and leaves that thread's current device as it was.
+// Every call may come from any thread. All but adopt_thread leave its current device as it was.
 class CudaExecutor final : public Executor {
  public:
   CudaExecutor(int device, int64_t staging_bytes);
@@ -17,6 +17,8 @@ class CudaExecutor final : public Executor {
   Ticket submit(std::span<const CopyPlan> plans, Reuse) override;
   Ticket finished() override;
   bool has_fired(uint64_t event) override;
+  void adopt_thread() override;
+  void admit_remote_writes() override;
 
   // Starts the copies on the caller's stream.
   void launch(const CopyPlan& plan, cudaStream_t stream, Options options);
@@ -42,6 +44,7 @@ class CudaExecutor final : public Executor {
   };
 
   const int device_;
+  bool needs_flush_;
   std::mutex mutex_;  // never held across a wait
   std::unique_ptr<State> state_;
 };

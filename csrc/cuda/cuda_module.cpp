@@ -1,7 +1,8 @@
-// pdxfer._cuda: the CUDA executor and pinned memory. See _cuda.pyi.
+// pdxfer._cuda: the CUDA executor, pinned memory and CUDA IPC. See _cuda.pyi.
 #include <nanobind/stl/string.h>
 
 #include "cuda/cuda_executor.h"
+#include "cuda/ipc.h"
 #include "cuda/pinning.h"
 #include "python_plan.h"
 
@@ -40,7 +41,28 @@ void bind_executor(nb::module_& module) {
 }
 
 void bind_memory(nb::module_& module) {
-  nb::class_<Pinned>(module, "Pinned").def(nb::init<int, uint64_t, int64_t>(), WithoutGil());
+  nb::class_<Pinned>(module, "Pinned")
+      .def(nb::init<int, uint64_t, int64_t>(), WithoutGil())
+      .def("close", &Pinned::close, WithoutGil());
+  nb::class_<PeerMemory>(module, "PeerMemory")
+      .def("__init__",
+           [](PeerMemory* self, int device, const nb::bytes& handle, uint64_t bytes) {
+             const std::string packed(handle.c_str(), handle.size());
+             const nb::gil_scoped_release without_gil;
+             new (self) PeerMemory(device, packed, bytes);
+           })
+      .def_prop_ro("address", &PeerMemory::address)
+      .def("close", &PeerMemory::close, WithoutGil());
+  module.def("share", [](int device, uint64_t address, uint64_t bytes) {
+    const auto [handle, offset] = share(device, address, bytes);
+    return nb::make_tuple(nb::bytes(handle.data(), handle.size()), offset);
+  });
+}
+
+std::string pci_bus_id(int device) {
+  char text[32];
+  check(cudaDeviceGetPCIBusId(text, sizeof text, device), "find the device on the PCI bus");
+  return text;
 }
 
 }  // namespace
@@ -53,4 +75,5 @@ NB_MODULE(_cuda, module) {
   nb::exception<pdxfer::cuda::Error>(module, "CudaError", transport_error);
   pdxfer::cuda::bind_executor(module);
   pdxfer::cuda::bind_memory(module);
+  module.def("pci_bus_id", pdxfer::cuda::pci_bus_id);
 }

@@ -44,8 +44,10 @@ class Pinned {
   }
 
   Pinned(const Pinned&) = delete;
-  ~Pinned() {
-    clean_up_on(device_, [&] { pieces_.clear(); });
+  ~Pinned() { close(); }
+
+  void close() {
+    if (!pieces_.empty()) clean_up_on(device_, [&] { pieces_.clear(); });
   }
 
  private:

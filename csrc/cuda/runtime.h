@@ -40,13 +40,19 @@ class DeviceScope {
     set_ = set;
     get(&before_);
     check(cudaSetDevice(device), "select the device");
+    cudaThreadExchangeStreamCaptureMode(&capture_mode_);
   }
   DeviceScope(const DeviceScope&) = delete;
-  ~DeviceScope() { set_(before_); }
+  ~DeviceScope() {
+    cudaThreadExchangeStreamCaptureMode(&capture_mode_);
+    set_(before_);
+  }
 
  private:
   decltype(cuCtxSetCurrent)* set_;
   CUcontext before_ = nullptr;
+  // In the default mode, polling an event ruins a graph that another thread is capturing.
+  cudaStreamCaptureMode capture_mode_ = cudaStreamCaptureModeRelaxed;
 };
 
 // For destructors. They drop errors, since the driver may be gone when the process exits.

@@ -76,6 +76,7 @@ uint64_t Engine::add(std::shared_ptr<Link> link) {
   const uint64_t id = ++last_link_;
   enqueue([this, id, link] {
     guarded(id, slots_[id] = {link}, [&](Link& added) {
+      added.executor().adopt_thread();
       watch(epoll_fd_, added.connection().fd(), id);
       return true;
     });

@@ -61,6 +61,7 @@ class Link {
   virtual void close() { connection_->close(); }
 
   bool is_copying() { return executor_.finished() < last_ticket_; }
+  Executor& executor() { return executor_; }
   Connection& connection() { return *connection_; }
   const Route& route() const { return route_; }
   std::vector<Event> take_events() { return std::exchange(events_, {}); }

@@ -3,9 +3,9 @@
 namespace pdxfer {
 namespace {
 
-bool has_frame(const Notice& notice) {
+bool uses(const Notice& notice, Lane lane) {
   return std::any_of(notice.entries.begin(), notice.entries.end(),
-                     [](const Entry& entry) { return entry.lane == Lane::packed; });
+                     [lane](const Entry& entry) { return entry.lane == lane; });
 }
 
 }  // namespace
@@ -48,6 +48,7 @@ bool Receiver::admit_next() {
   std::shared_ptr<Grant> grant;
   if (const auto found = grants_.find(notice->header.transfer); found != grants_.end()) {
     grant = found->second;
+    if (uses(*notice, Lane::put)) executor_.admit_remote_writes();
     grant->admit(*notice, route_, ring_address_ + notice->header.slot * ring_.slot_bytes,
                  scatters_);
   }
@@ -62,7 +63,7 @@ bool Receiver::finish_copies() {
   for (; !landings_.empty() && landings_.front().ticket <= done; landings_.pop_front()) {
     const auto& [notice, grant, ticket] = landings_.front();
     if (grant && grants_.contains(notice.header.transfer)) land(notice, *grant);
-    frees_slot |= has_frame(notice);
+    frees_slot |= uses(notice, Lane::packed);
     in_frames_ = frees_slot && grant && !grant->is_complete();
     ++finished_;
     worked = true;

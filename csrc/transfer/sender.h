@@ -41,7 +41,8 @@ struct Remote {
 
 class Sender final : public Link {
  public:
-  // The last of `locals` and of `remotes` is the ring. `staging` is where frames are gathered
+  // The last of `locals` and of `remotes` is the ring, and `locals` has nothing else if no card
+  // can read the pool. `staging` is where frames are gathered
   // unless the peer's ring is mapped.
   Sender(LinkParts parts, Executor& executor, std::vector<std::shared_ptr<Registration>> locals,
          std::vector<Remote> remotes, uint64_t staging);

@@ -59,8 +59,10 @@ void Connection::connect(const std::string& address) {
 }
 
 size_t Connection::add_remote(const std::string& key) {
-  ucp_rkey_h remote;
-  check(ucp_ep_rkey_unpack(endpoint_, key.data(), &remote), "unpack the peer's memory key");
+  ucp_rkey_h remote = nullptr;
+  if (!key.empty()) {
+    check(ucp_ep_rkey_unpack(endpoint_, key.data(), &remote), "unpack the peer's memory key");
+  }
   remotes_.push_back(remote);
   return remotes_.size() - 1;
 }
@@ -87,7 +89,9 @@ void Connection::close() {
   for (Outgoing& message : outbox_) {
     if (message.request) ucp_request_free(message.request);
   }
-  for (ucp_rkey_h remote : remotes_) ucp_rkey_destroy(remote);
+  for (ucp_rkey_h remote : remotes_) {
+    if (remote) ucp_rkey_destroy(remote);
+  }
   ucp_worker_destroy(worker_);
   worker_ = nullptr;
   context_.reset();

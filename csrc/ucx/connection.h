@@ -19,7 +19,8 @@ class Connection {
 
   std::string address() const;
   void connect(const std::string& address);
-  // Returns a number that stands for the peer's memory in put().
+  // Returns a number that stands for the peer's memory in put(), which needs a key that is not
+  // empty.
   size_t add_remote(const std::string& key);
   // Cancels whatever is in flight. Afterwards no network peer can write through this connection.
   void close();

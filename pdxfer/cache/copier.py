@@ -1,19 +1,16 @@
 """Runs plans on whichever processor reaches a pool's memory."""
 
 import weakref
-from typing import TYPE_CHECKING
 
 import torch
 
 from pdxfer._native import CopyPlan, CpuExecutor, Executor
 from pdxfer.cache.gpu import pinning
 from pdxfer.cache.gpu.fallback import TorchCopies
-from pdxfer.cache.gpu.self_test import kernel_fault, new_executor
+from pdxfer.cache.gpu.native import cuda
+from pdxfer.cache.gpu.self_test import kernel_fault
 from pdxfer.cache.planner import cpu_executor
 from pdxfer.errors import InvalidState
-
-if TYPE_CHECKING:
-    from pdxfer._cuda import CudaExecutor
 
 Mark = torch.cuda.Event | None
 
@@ -26,6 +23,10 @@ class Pin:
         if device and nbytes and pinning.pin(device, address, nbytes):
             # Also at exit, which memory that is left pinned can stall for a long time.
             self._unpin = weakref.finalize(self, pinning.unpin, address, nbytes)
+
+    @property
+    def is_pinned(self) -> bool:
+        return bool(self._unpin and self._unpin.alive)
 
     def close(self) -> None:
         """May be called twice."""
@@ -41,9 +42,9 @@ class Copier:
             device = torch.device("cuda", torch.cuda.current_device())
         self.device = device
         self.has_kernels = device.type == "cuda" and not kernel_fault(device)
-        self._copies: CpuExecutor | CudaExecutor | TorchCopies | None
+        self._copies: CpuExecutor | cuda.CudaExecutor | TorchCopies | None
         if self.has_kernels:
-            self._copies = new_executor(device)
+            self._copies = cuda.CudaExecutor(device.index)
         else:
             self._copies = TorchCopies(device) if device.type == "cuda" else cpu_executor()
 
@@ -95,7 +96,7 @@ class Copier:
         else:
             copies.run(plan, backend)
 
-    def _open(self) -> "CpuExecutor | CudaExecutor | TorchCopies":
+    def _open(self) -> "CpuExecutor | cuda.CudaExecutor | TorchCopies":
         if (copies := self._copies) is None:
             raise InvalidState(f"The copier of {self.device} is closed.")
         return copies

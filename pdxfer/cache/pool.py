@@ -102,14 +102,11 @@ class KVPool:
             self._memory = HostMemory.allocate(size, "pool")
             return self._memory.bytes
         try:
-            buffer = torch.zeros(size, dtype=torch.uint8, device=device)
+            return torch.zeros(size, dtype=torch.uint8, device=device)
         except torch.OutOfMemoryError as error:
             raise OutOfMemory(
                 f"The pool cannot have {size:,} bytes on {device}: {error}"
             ) from error
-        # Peers write on other streams, and must not race with the zeroing.
-        torch.cuda.current_stream(device).synchronize()
-        return buffer
 
     def _axes(self, tensor: TensorSpec) -> str:
         axes = "BNH" if self.spec.layout == "NHD" else "BHN"
@@ -151,6 +148,9 @@ class KVPool:
         if len(devices) > 1:
             raise Unsupported(f"A pool is on one device, not on {sorted(map(str, devices))}.")
         self.device = _usable_device(devices.pop())
+        if self.device.type == "cuda":
+            # Peers write on other streams, and must not race with the zeroing of new tensors.
+            torch.cuda.current_stream(self.device).synchronize()
         self.blocks = min(self._table_blocks.values())
         self._blocks = Blocks(self._table_blocks)
 

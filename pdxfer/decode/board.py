@@ -120,7 +120,7 @@ class DecodeBoard(Switchboard[ReceiveLink, Leg]):
         def guard() -> None:
             # This thread keeps the tensors alive, also once the role and the pool are dropped.
             assert link.lifeline
-            link.lifeline.wait_for_end()
+            link.lifeline.wait_for_end(link.writer_on_gpu)
             with self.lock:
                 writer_stopped()
             self._wardens.discard(warden)

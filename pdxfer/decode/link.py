@@ -6,7 +6,7 @@ import numpy as np
 
 from pdxfer.decode.target import Target
 from pdxfer.errors import ProtocolError
-from pdxfer.transport import _ucx
+from pdxfer.transport import _ucx, gpu
 from pdxfer.transport.fabric import RING_SLOTS, SLOT_BYTES, Fabric, Path, Region
 from pdxfer.transport.lifeline import Lifeline
 from pdxfer.transport.messages import Keys, Ready, RemoteRegion, seal
@@ -20,6 +20,7 @@ class ReceiveLink:
         self._fabric, self._route = fabric, terms.route
         self._receiver: _ucx.Receiver | None = None
         self.one_sided = True
+        self.writer_on_gpu = False
         self.lifeline: Lifeline | None = None
         with contextlib.ExitStack() as held:
             self._ring = Staging(fabric, RING_SLOTS * SLOT_BYTES)
@@ -39,15 +40,22 @@ class ReceiveLink:
             held.callback(self._connection.close)
             registrations = [*context.registrations, context.register(regions[-1])]
             held.callback(registrations.clear)
+            if context.unregistered and context.medium != "host" and terms.lane == "auto":
+                gpu.warn_of_staging(context.unregistered)
+            keys: list[bytes | None] = [None] * len(fabric.regions) if context.unregistered else []
+            keys += [seal(registration.key()) for registration in registrations]
             *remote_pool, remote_ring = (
                 RemoteRegion(
                     address=region.address,
                     size=region.size,
-                    key=seal(registration.key()),
+                    key=key,
                     on_gpu=region.on_gpu,
                     shared=bool(token) and region.fd is not None,
+                    ipc=gpu.share(fabric.copier, region.address, region.size)
+                    if token and region.on_gpu
+                    else None,
                 )
-                for region, registration in zip(regions, registrations, strict=True)
+                for region, key in zip(regions, keys, strict=True)
             )
             rows, views = self._describe_pieces()
             self._parts = link_parts(
@@ -62,6 +70,7 @@ class ReceiveLink:
                 blocks=fabric.pool._table_blocks,
                 views=np.array(views, "<i8").tobytes(),
                 token=token,
+                sees_process=bool(self.lifeline and self.lifeline.process),
             )
             self._held = held.pop_all()
 
@@ -69,7 +78,7 @@ class ReceiveLink:
         """Hands the connection to the engine."""
         if self._receiver:
             raise ProtocolError("Prefill said twice that it is ready.")
-        self.one_sided = ready.one_sided
+        self.one_sided, self.writer_on_gpu = ready.one_sided, ready.on_gpu
         self._connection.connect(ready.worker)
         executor = self._fabric.copier.executor
         self._receiver = _ucx.Receiver(engine, executor, self._parts, self._ring.memory.address)

@@ -20,13 +20,17 @@ class LaneRule:
     put_from: int | None = None
 
     @classmethod
-    def choose(cls, wanted: LaneChoice, medium: Medium, unmapped: str | None) -> "LaneRule":
-        """`unmapped` says why decode's memory is not mapped here, if it is not."""
-        if wanted == "mapped" and unmapped:
-            raise Unsupported(f"lane='mapped' is not possible: {unmapped}. Use lane='auto'.")
+    def choose(
+        cls, wanted: LaneChoice, medium: Medium, unmapped: str | None, no_puts: str | None = None
+    ) -> "LaneRule":
+        """`unmapped` says why decode's memory is not mapped, and `no_puts` why no put can work."""
+        if why := {"mapped": unmapped, "put": no_puts}.get(wanted):
+            raise Unsupported(f"lane={wanted!r} is not possible: {why}. Use lane='auto'.")
         if wanted != "auto":
             return cls(Lane[wanted])
-        return cls(Lane.packed, _PUT_FROM_BYTES[medium]) if unmapped else cls(Lane.mapped)
+        if not unmapped:
+            return cls(Lane.mapped)
+        return cls(Lane.packed, None if no_puts else _PUT_FROM_BYTES[medium])
 
     @property
     def one_sided(self) -> bool:

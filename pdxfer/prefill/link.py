@@ -14,7 +14,7 @@ from pdxfer.cache.planner import Ids, Pairing, View, used_ids
 from pdxfer.errors import InvalidBlocks, ProtocolError
 from pdxfer.prefill.lanes import LaneRule
 from pdxfer.prefill.source import Source
-from pdxfer.transport import _ucx
+from pdxfer.transport import _ucx, gpu
 from pdxfer.transport.fabric import Fabric, Medium, Path, Region
 from pdxfer.transport.lifeline import Lifeline
 from pdxfer.transport.messages import Grant, Keys, Ready, seal
@@ -56,6 +56,7 @@ class SendLink:
             held.callback(self._mappings.clear)
             if ring := self._mappings[-1]:
                 held.callback(fabric.copier.pin(ring.address, ring.size).close)
+            self._reached = [self._reach(number, held) for number in range(len(keys.regions))]
             self._staging = Staging(fabric, keys.slot_bytes * (1 if ring else keys.ring_slots))
             held.callback(self._staging.close)
             scratch = Staging(fabric, keys.slot_bytes) if terms.checksums else None
@@ -77,15 +78,17 @@ class SendLink:
 
     def ready_message(self) -> Ready:
         one_sided = any(kind.rule.one_sided for kind in self._kinds)
-        return Ready(worker=seal(self._connection.address()), one_sided=one_sided)
+        on_gpu = self._fabric.pool.device.type == "cuda"
+        return Ready(worker=seal(self._connection.address()), one_sided=one_sided, on_gpu=on_gpu)
 
     def run(self, engine: _ucx.Engine) -> _ucx.Sender:
         """Hands the connection to the engine."""
+        ring = self._mappings[-1]
+        addresses = [None if isinstance(at, str) else at.address for at in self._reached]
+        addresses.append(ring.address if ring else None)
         remotes = [
-            (region.key, region.address, mapping.address if mapping else None)
-            for region, mapping in zip(
-                [*self._keys.regions, self._keys.ring], self._mappings, strict=True
-            )
+            (region.key or b"", region.address, at)
+            for region, at in zip([*self._keys.regions, self._keys.ring], addresses, strict=True)
         ]
         staging = self._staging.memory
         ours = [*self._context.registrations, self._context.register(Region.of(staging))]
@@ -134,6 +137,8 @@ class SendLink:
     def _map(self, memfds: Sequence[FileIO]) -> list[HostMemory | None]:
         """One entry for each of decode's regions, and the last for its ring."""
         keys, files = self._keys, list(memfds)
+        if not keys.ring.key:
+            raise ProtocolError("Decode's ring has no key.")
         if keys.ring.size < keys.ring_slots * keys.slot_bytes:
             raise ProtocolError(f"Decode's ring of {keys.ring.size} bytes cannot hold its slots.")
         mappings: list[HostMemory | None] = []
@@ -148,6 +153,18 @@ class SendLink:
                 raise ProtocolError(f"Decode shared {mapping.size} bytes as {region.size}.")
             mappings.append(mapping)
         return mappings
+
+    def _reach(self, number: int, held: contextlib.ExitStack) -> gpu.Mapped | str:
+        """Where this rank's executor can write one of decode's regions, or why it cannot."""
+        region, mapping = self._keys.regions[number], self._mappings[number]
+        address, copier = mapping.address if mapping else None, self._fabric.copier
+        if self._keys.token is None or self._terms.lane in ("put", "packed"):
+            return "the mapped lane is not in use"
+        if region.on_gpu or copier.device.type == "cuda":
+            return gpu.reach(copier, region, address, self._keys.sees_process, held)
+        if address is None:
+            return "decode's pool is not shared memory (wrapped tensors never are)"
+        return gpu.Mapped(address)
 
     def _path(self, interface: str, lifeline: Lifeline | None) -> Path:
         refusal = lifeline and lifeline.refusal_to_copy(self._keys.ring.address)
@@ -174,7 +191,7 @@ class SendLink:
             src, dst = pool._views[part.layer][part.tensor.name], self._view(part, region, numbers)
             src_table = pool.spec.layer(part.layer).table
             dst_table = route.tables.index(route.decode.spec.layer(part.layer).table)
-            rule = LaneRule.choose(self._terms.lane, medium, self._why_unmapped(region, medium))
+            rule = self._rule(region, medium)
             shapes = tuple(dataclasses.replace(view, address=0) for view in (src, dst))
             kind = kinds.setdefault((rule, shapes, src_table, dst_table), len(kinds))
             if kind == len(self._kinds):
@@ -203,9 +220,12 @@ class SendLink:
                 return view
         raise ProtocolError(f"Decode's layer {part.layer} lies outside its registered memory.")
 
-    def _why_unmapped(self, region: int, medium: Medium) -> str | None:
-        if medium != "host":
-            return f"decode is reached over {medium}"
-        if not self._mappings[region]:
-            return "decode's pool is not shared memory (wrapped tensors never are)"
-        return None
+    def _rule(self, number: int, medium: Medium) -> LaneRule:
+        reached = self._reached[number] if medium == "host" else f"decode is reached over {medium}"
+        unmapped = reached if isinstance(reached, str) else None
+        no_puts = self._context.unregistered
+        if not no_puts and not self._keys.regions[number].key:
+            no_puts = f"decode's GPU memory takes no puts over {medium}"
+        if unmapped and no_puts and self._terms.lane == "auto":
+            gpu.warn_of_staging(unmapped if medium == "host" else no_puts)
+        return LaneRule.choose(self._terms.lane, medium, unmapped, no_puts)

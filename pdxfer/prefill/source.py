@@ -73,6 +73,10 @@ class Source:
             event = self._mark()
         elif not isinstance(event, torch.cuda.Event):
             raise InvalidArgument(f"event is a {type(event).__name__}, not a torch.cuda.Event.")
+        elif self._pool.device.type != "cuda":
+            raise InvalidArgument("event is for a pool on a GPU, and this one is on the CPU.")
+        elif not event.cuda_event:
+            raise InvalidArgument("event was never recorded. Call its record() first.")
         with self._lock:
             self._check(layer, start, end)
             if start == self._reached[layer]:

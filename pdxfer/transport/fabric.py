@@ -9,17 +9,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path as FilePath
 from typing import Literal
 
+import torch
+
 from pdxfer.cache.copier import Copier
 from pdxfer.cache.memory import HostMemory
 from pdxfer.cache.pool import KVPool
 from pdxfer.errors import TransportError, Unsupported
-from pdxfer.transport import _ucx, library
+from pdxfer.transport import _ucx, gpu, library
+from pdxfer.transport.cards import cards_of_gpu
 from pdxfer.transport.messages import Transport
 
 log = logging.getLogger(__name__)
 
 RING_SLOTS = 8
 SLOT_BYTES = 512 << 10
+_MOST_RAILS = 4
 
 Medium = Literal["host", "rdma", "tcp"]
 
@@ -60,15 +64,32 @@ class Path:
 
 
 class Context:
-    def __init__(self, path: Path, devices: Sequence[str] | None, regions: list[Region]) -> None:
-        self.native = _ucx.Context(_settings(path, devices))
+    def __init__(
+        self, path: Path, devices: Sequence[str] | None, regions: list[Region], copier: Copier
+    ) -> None:
+        self.native = _ucx.Context(_settings(path, devices, copier.device))
         self.transports = transports_of(self.native)
         has_rdma = any(name.startswith(("rc", "dc", "srd")) for name, _ in self.transports)
         self.medium: Medium = "host" if path.same_host else "rdma" if has_rdma else "tcp"
-        self.registrations = [self.register(region) for region in regions]
+        registered = self._register_pool(regions, copier)
+        self.registrations = [] if isinstance(registered, str) else registered
+        self.unregistered = registered if isinstance(registered, str) else None
+        """Why the pool, which is then on a GPU, is not registered and so takes part in no put."""
 
     def register(self, region: Region) -> _ucx.Registration:
         return _ucx.Registration(self.native, region.address, region.size, region.on_gpu)
+
+    def _register_pool(
+        self, regions: list[Region], copier: Copier
+    ) -> list[_ucx.Registration] | str:
+        def register_all() -> list[_ucx.Registration]:
+            return [self.register(region) for region in regions]
+
+        if copier.device.type == "cpu":
+            return register_all()
+        if self.medium != "rdma":
+            return "a put reaches GPU memory only over RDMA"
+        return gpu.register_for_rdma(copier, self.native, register_all)
 
 
 class Fabric:
@@ -84,7 +105,7 @@ class Fabric:
     def open(self, path: Path) -> tuple[Context, _ucx.Connection]:
         """A new connection, not yet connected, and the context that it is in."""
         if path not in self._contexts:
-            self._contexts[path] = Context(path, self._devices, self.regions)
+            self._contexts[path] = Context(path, self._devices, self.regions, self.copier)
         try:
             return self._contexts[path], _ucx.Connection(self._contexts[path].native)
         except RuntimeError as error:
@@ -125,26 +146,32 @@ def check_rdma() -> None:
         )
 
 
-def _settings(path: Path, devices: Sequence[str] | None) -> dict[str, str]:
+def _settings(path: Path, devices: Sequence[str] | None, device: torch.device) -> dict[str, str]:
     """UCX_ variables that the user set win, except for the transports.
 
-    Nothing stops a late write through shared memory or CUDA IPC but the writer itself, so those are
-    only for a peer with a lifeline.
+    Nothing stops a late write through shared memory but the writer itself, so that is only for a
+    peer with a lifeline. UCX's CUDA transports are only for RDMA: pdxfer does its own CUDA IPC.
     """
     cards: Sequence[str] = ()
     if path.transport == "rdma" or (path.transport == "auto" and path.interface != "lo"):
         cards = rdma_ports() if devices is None else devices
+        if devices is None and device.type == "cuda":
+            cards = cards_of_gpu(device.index, cards)
     if path.same_host:
         # System V segments serve as well as POSIX ones, and a container's /dev/shm is tiny.
         excluded, cards = ["ib", "posix"], ()
         excluded += [] if path.cross_process_copy else ["cma", "knem"]
         excluded += [] if path.shared_segments else ["mm"]
     else:
-        excluded = ["sm", "cuda_ipc", *(["tcp"] if path.transport == "rdma" else [])]
+        excluded = ["sm", *(["tcp"] if path.transport == "rdma" else [])]
         excluded += ["ib"] if path.transport == "tcp" else []
     interfaces = [] if path.transport == "rdma" else [path.interface]
     usable_cards = cards if library.load().has_verbs else ()
     settings = _SETTINGS | {"NET_DEVICES": ",".join([*usable_cards, *interfaces])}
+    uses_rdma = bool(usable_cards) or "UCX_NET_DEVICES" in os.environ
+    excluded.append("cuda_ipc" if uses_rdma and "ib" not in excluded else "cuda")
+    if device.type == "cuda" and usable_cards:
+        settings["MAX_RMA_RAILS"] = str(min(len(usable_cards), _MOST_RAILS))
     chosen = {name: value for name, value in settings.items() if f"UCX_{name}" not in os.environ}
     return chosen | {"TLS": "^" + ",".join(excluded)}
 

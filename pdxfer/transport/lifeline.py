@@ -3,6 +3,9 @@
 It tells them that they share a host, and carries decode's memfds. Prefill keeps it open for as long
 as it could write, and the kernel closes it if prefill dies. Its end is therefore the proof, which
 nothing else can give on one host, that no late write will come.
+
+A GPU may run a dying process's kernels after that, until the driver has torn it down. So a prefill
+that closes in order says farewell, and without that, decode waits for the process to be gone.
 """
 
 import contextlib
@@ -11,12 +14,16 @@ import os
 import secrets
 import socket
 import struct
+import time
 from collections.abc import Sequence
+
+import psutil
 
 from pdxfer.errors import ProtocolError
 
 _TOKEN_BYTES = 16
 _MOST_FDS = 8
+_FAREWELL = b"."
 
 
 def _socket() -> socket.socket:
@@ -27,9 +34,23 @@ def _path(name: str) -> str:
     return f"\0pdxfer-{name}"  # abstract, so no file is ever left behind
 
 
+def _holds_files(process: psutil.Process) -> bool:
+    """A zombie whose other threads are gone has closed all of them, the GPU driver's too."""
+    try:
+        is_spent = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
+        return bool(process.is_running() and not is_spent)
+    except psutil.NoSuchProcess:
+        return False
+
+
 class Lifeline:
     def __init__(self, connected: socket.socket) -> None:
         self._socket = connected
+        credentials = connected.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        self._pid: int = struct.unpack("3i", credentials)[0]  # 0 in another PID namespace
+        self.process: psutil.Process | None = None
+        with contextlib.suppress(psutil.Error):
+            self.process = psutil.Process(self._pid) if self._pid else None
 
     @classmethod
     def reach(cls, rendezvous: str, fds: Sequence[int]) -> tuple["Lifeline", bytes] | None:
@@ -43,24 +64,28 @@ class Lifeline:
             return None
         return cls(connection), token
 
-    def wait_for_end(self) -> None:
+    def wait_for_end(self, peer_on_gpu: bool = False) -> None:
         self._socket.setblocking(True)
+        said_farewell = False
         with contextlib.suppress(ConnectionError):
             while self._socket.recv(1):
-                pass
+                said_farewell = True
+        while peer_on_gpu and not said_farewell and self.process and _holds_files(self.process):
+            time.sleep(0.01)
 
     def refusal_to_copy(self, address: int) -> str | None:
         """Why the kernel will not copy to the peer's memory at `address`, if it will not."""
-        credentials = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        pid, byte = struct.unpack("3i", credentials)[0], ctypes.c_char()
+        byte = ctypes.c_char()
         here, there = ((ctypes.c_size_t * 2)(at, 1) for at in (ctypes.addressof(byte), address))
         one, zero = ctypes.c_ulong(1), ctypes.c_ulong(0)
         libc = ctypes.CDLL(None, use_errno=True)
-        if libc.process_vm_readv(pid, here, one, there, one, zero) == 1:
+        if libc.process_vm_readv(self._pid, here, one, there, one, zero) == 1:
             return None
         return os.strerror(ctypes.get_errno())
 
     def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.send(_FAREWELL, socket.MSG_NOSIGNAL)
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)  # a forked child may hold a copy
         self._socket.close()

@@ -37,8 +37,12 @@ def seal(blob: bytes) -> bytes:
     return blob + zlib.crc32(blob).to_bytes(4, "little")
 
 
+def unseal(sealed: bytes) -> bytes:
+    return sealed[:-4]
+
+
 def _check_seal(sealed: bytes) -> bytes:
-    if len(sealed) <= 4 or seal(sealed[:-4]) != sealed:
+    if len(sealed) <= 4 or seal(unseal(sealed)) != sealed:
         raise ValueError("its checksum is wrong")
     return sealed
 
@@ -71,13 +75,23 @@ class Hello(Message):
     rendezvous: Annotated[str, Field(pattern="^[0-9a-f]{32}$")] | None = None
 
 
+class SharedGpuMemory(Message):
+    """The CUDA IPC handle of an allocation and a region's offset in it, or why there is none."""
+
+    handle: Sealed | None = None
+    offset: Count = 0
+    refusal: Text = ""
+
+
 class RemoteRegion(Message):
     address: Count
     size: Count
-    key: Sealed
+    key: Sealed | None
+    """None for GPU memory that no network card can write."""
     on_gpu: bool = False
     shared: bool = False
     """Whether its memfd was passed through the rendezvous."""
+    ipc: SharedGpuMemory | None = None
 
 
 class Keys(Message):
@@ -92,6 +106,8 @@ class Keys(Message):
     views: bytes
     """For each part of the route, as int64: region, address, block, token and head stride."""
     token: bytes | None = None
+    sees_process: bool = False
+    """Whether decode could see prefill's process end, which alone proves that its GPU stopped."""
 
 
 class Ready(Message):
@@ -99,6 +115,7 @@ class Ready(Message):
 
     worker: Sealed
     one_sided: bool
+    on_gpu: bool = False
 
 
 class Failure(Message):

@@ -6,8 +6,6 @@ import torch
 if os.getenv("PDXFER_FAKE_CUDA"):
     from gpu.emulator import fake_torch
 
-    fake_torch.install()
-
 
 @pytest.fixture(autouse=True)
 def device(request):

@@ -1,12 +1,12 @@
 """Pins host memory, once however many users ask for it."""
 
-import importlib
 import logging
 import threading
 from dataclasses import dataclass
 
 import torch
 
+from pdxfer.cache.gpu.native import cuda
 from pdxfer.errors import TransportError
 
 log = logging.getLogger(__name__)
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class _Range:
-    pinned: object
+    pinned: "cuda.Pinned"
     users: int = 0
 
 
@@ -28,9 +28,7 @@ def pin(device: torch.device, address: int, nbytes: int) -> bool:
     with _lock:
         if (found := _ranges.get((address, nbytes))) is None:
             try:
-                pinned = importlib.import_module("pdxfer._cuda").Pinned(
-                    device.index, address, nbytes
-                )
+                pinned = cuda.Pinned(device.index, address, nbytes)
             except TransportError as error:
                 log.warning("%s bytes stay pageable, so copies are slow. %s", f"{nbytes:,}", error)
                 return False
@@ -44,4 +42,4 @@ def unpin(address: int, nbytes: int) -> None:
     with _lock:
         _ranges[address, nbytes].users -= 1
         if not _ranges[address, nbytes].users:
-            del _ranges[address, nbytes]
+            _ranges.pop((address, nbytes)).pinned.close()

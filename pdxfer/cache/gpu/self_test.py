@@ -1,17 +1,13 @@
 """Decides, once for each GPU, whether the kernels may be used on it."""
 
 import functools
-import importlib
 import logging
 import threading
-from typing import TYPE_CHECKING
 
 import torch
 
+from pdxfer.cache.gpu.native import cuda
 from pdxfer.cache.planner import Pairing, View
-
-if TYPE_CHECKING:
-    from pdxfer._cuda import CudaExecutor
 
 log = logging.getLogger(__name__)
 
@@ -24,11 +20,6 @@ def kernel_fault(device: torch.device) -> str | None:
     """Why the kernels cannot be used on a GPU, or None. The first call tries them and logs."""
     with _lock:
         return _try_kernels(device)
-
-
-def new_executor(device: torch.device) -> "CudaExecutor":
-    executor: CudaExecutor = importlib.import_module("pdxfer._cuda").CudaExecutor(device.index)
-    return executor
 
 
 @functools.cache
@@ -52,7 +43,7 @@ def _try_kernels(device: torch.device) -> str | None:
 
 def _compare_with_torch(device: torch.device) -> str | None:
     """Takes rows of every access width from the host to the GPU, across it, and back."""
-    executor = new_executor(device)
+    executor = cuda.CudaExecutor(device.index)
     # A stream of its own, so that the test does not wait for the model.
     stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
     generator = torch.Generator("cpu").manual_seed(0)

@@ -199,6 +199,18 @@ cudaError_t cudaSetDevice(int device) {
   return device ? cudaErrorInvalidDevice : cudaError_t(cuDevicePrimaryCtxRetain(&context, 0));
 }
 
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) { return cudaSuccess; }
+cudaError_t cudaDeviceGetPCIBusId(char* text, int size, int) {
+  return std::snprintf(text, size, "0000:1B:00.0"), cudaSuccess;
+}
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
+  return *value = cudaGPUDirectRDMAWritesOrderingNone, cudaSuccess;
+}
+cudaError_t cudaDeviceFlushGPUDirectRDMAWrites(cudaFlushGPUDirectRDMAWritesTarget,
+                                               cudaFlushGPUDirectRDMAWritesScope) {
+  return Call(), ++gpu.values["flushes"], cudaSuccess;
+}
+
 cudaError_t cudaDeviceGetStreamPriorityRange(int* lowest, int* highest) {
   return *lowest = 0, *highest = -5, cudaSuccess;
 }
@@ -227,6 +239,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 }
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   Call call;
+  ++gpu.values["polls"];
   if (gpu.random() % 4 == 0) call.advance();
   return *event->fired ? cudaSuccess : cudaErrorNotReady;
 }
@@ -247,6 +260,33 @@ cudaError_t cudaFree(void* pointer) {
   const Call call;
   ++gpu.values["device_syncs"];
   return unmap_device_memory(pointer), cudaSuccess;
+}
+
+CUresult cuMemGetAddressRange(CUdeviceptr* base, size_t* bytes, CUdeviceptr address) {
+  const Call call;
+  const auto found = containing(gpu.allocations, address, std::mem_fn(&Allocation::bytes));
+  if (found == gpu.allocations.end()) return CUDA_ERROR_NOT_FOUND;
+  return *base = found->first, *bytes = found->second.bytes, CUDA_SUCCESS;
+}
+cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t* packed, void* base) {
+  const Call call;
+  const Allocation& allocation = gpu.allocations.at(number(base));
+  const IpcHandle handle{getpid(), allocation.fd, allocation.bytes};
+  return *packed = {}, std::memcpy(packed, &handle, sizeof handle), cudaSuccess;
+}
+cudaError_t cudaIpcOpenMemHandle(void** base, cudaIpcMemHandle_t packed, unsigned) {
+  const Call call;
+  IpcHandle handle;
+  std::memcpy(&handle, &packed, sizeof handle);
+  if (handle.pid == getpid()) return cudaErrorDeviceUninitialized;
+  const auto path = "/proc/" + std::to_string(handle.pid) + "/fd/" + std::to_string(handle.fd);
+  const int fd = open(path.c_str(), O_RDWR | O_CLOEXEC);
+  if (fd < 0) return cudaErrorInvalidResourceHandle;
+  ++gpu.values["peer_mappings"];
+  return *base = map_device_memory(fd, handle.bytes), cudaSuccess;
+}
+cudaError_t cudaIpcCloseMemHandle(void* base) {
+  return Call(), --gpu.values["peer_mappings"], unmap_device_memory(base), cudaSuccess;
 }
 
 cudaError_t cudaHostRegister(void* pointer, size_t bytes, unsigned) {
@@ -308,6 +348,7 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
   const std::map<std::string, void*> functions{
       {"cuCtxGetCurrent", reinterpret_cast<void*>(cuCtxGetCurrent)},
       {"cuCtxSetCurrent", reinterpret_cast<void*>(cuCtxSetCurrent)},
+      {"cuMemGetAddressRange", reinterpret_cast<void*>(cuMemGetAddressRange)},
   };
   return *function = functions.at(name), cudaSuccess;
 }

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
 import importlib.util
 import os
 import sys
@@ -189,7 +188,6 @@ def _is_pinned(tensor):
     return attributes[0] == 1
 
 
-@functools.cache
 def install() -> None:
     from pdxfer.cache.gpu import fallback
 
