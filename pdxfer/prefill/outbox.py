@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from pdxfer.errors import (
     Aborted,
@@ -19,8 +20,9 @@ from pdxfer.prefill.source import Source
 from pdxfer.transport import _ucx, messages
 from pdxfer.transport.graves import Clock, Graves
 from pdxfer.transport.messages import Abort, Done, Finish, Grant, Offer, Stopped, Want, Withdraw
+from pdxfer.transport.packing import pack_mapping
 from pdxfer.transport.peer import Peer
-from pdxfer.transport.routes import Gaps, Rank
+from pdxfer.transport.routes import Gaps, Rank, Seat
 from pdxfer.transport.signals import Signal
 from pdxfer.transport.states import PREFILL, SETTLED, State, Step, advance
 from pdxfer.transport.stats import TransferStats, bytes_by_lane
@@ -66,6 +68,15 @@ class Leg:
         self.send: _ucx.Send | None = None
 
 
+@dataclass
+class Grave:
+    """A failed request that not every decode rank had asked for. Each is told when it asks."""
+
+    error: PdxferError
+    tokens: int
+    told: list[Seat]
+
+
 class Outbox:
     def __init__(
         self, rank: Rank, changed: Signal, timeout: float, clock: Clock = time.monotonic
@@ -75,7 +86,8 @@ class Outbox:
         self.on_end: Callable[[Request], None] = lambda request: None
         self._unaddressed: dict[str, list[Request]] = {}
         self._wants: dict[str, list[DecodePeer]] = {}
-        self._withdrawn = Graves[PdxferError](timeout, clock)
+        self._withdrawn = Graves[tuple[PdxferError, Seat]](timeout, clock)
+        self._graves = Graves[Grave](timeout, clock)
 
     def begin(self, request: Request, peers: Sequence[DecodePeer] | None) -> None:
         request.began, request.addressed = self._clock(), peers is not None
@@ -85,11 +97,16 @@ class Outbox:
                 self._offer(request, peer)
             return self._check_ranks(request)
         self._unaddressed.setdefault(request.id, []).append(request)
+        if (grave := self._graves.get(request.id)) and not grave.told:
+            self._graves.forget(request.id)  # a new attempt, and nobody heard of the old one
         for peer in self._wants.pop(request.id, []):
-            self._on_want(peer, request.id)
-        if error := self._withdrawn.get(request.id):
+            self._serve(peer, request.id)
+        if withdrawn := self._withdrawn.get(request.id):
             self._withdrawn.forget(request.id)
+            error, seat = withdrawn
             self.fail(request, error)
+            if grave := self._graves.get(request.id):
+                grave.told.append(seat)
 
     def finish(self, request: Request, result: bytes) -> None:
         request.result = result
@@ -104,6 +121,9 @@ class Outbox:
         log.info("Request %r failed: %s", request.id, error)
         request.error = error
         self._end(request)
+        if not request.addressed and not request.covered:
+            told = [leg.peer.rank.seat for leg in request.legs]
+            self._graves.add(request.id, Grave(error, request.source.tokens, told))
         for leg in request.legs:
             if leg.state not in SETTLED:
                 leg.peer.send(messages.failure(Abort, error, transfer=leg.transfer))
@@ -127,6 +147,7 @@ class Outbox:
 
     def expire(self) -> None:
         self._withdrawn.expire()
+        self._graves.expire()
 
     def on_hello(self, peer: DecodePeer) -> None:
         for leg in list(peer.legs.values()):
@@ -177,7 +198,22 @@ class Outbox:
             peer.send(Finish(transfer=leg.transfer, result=request.result))
 
     def _on_want(self, peer: DecodePeer, request_id: str) -> None:
-        self._withdrawn.forget(request_id)
+        seat = peer.rank.seat
+        if (withdrawn := self._withdrawn.get(request_id)) and not seat.fits_beside(withdrawn[1:]):
+            self._withdrawn.forget(request_id)  # a new attempt
+        if (grave := self._graves.get(request_id)) and seat.fits_beside(grave.told):
+            grave.told.append(seat)
+            return self._offer_failed(peer, request_id, grave)
+        self._serve(peer, request_id)
+
+    def _offer_failed(self, peer: DecodePeer, request_id: str, grave: Grave) -> None:
+        transfer = peer.last_transfer = peer.last_transfer + 1
+        tokens, metadata = grave.tokens, pack_mapping("metadata", None)
+        peer.send(Offer(transfer=transfer, request_id=request_id, tokens=tokens, metadata=metadata))
+        peer.send(messages.failure(Abort, grave.error, transfer=transfer))
+        peer.send(Stopped(transfer=transfer))
+
+    def _serve(self, peer: DecodePeer, request_id: str) -> None:
         if request := self._open_to(peer, request_id):
             self._offer(request, peer)
             self._check_ranks(request)
@@ -194,7 +230,7 @@ class Outbox:
         # If an offer has left already, decode answers that instead.
         if self._forget_want(peer, message.request_id) and message.error:
             error = message.as_error(f"{peer} ended request {message.request_id!r}", Aborted)
-            self._withdrawn.add(message.request_id, error)
+            self._withdrawn.add(message.request_id, (error, peer.rank.seat))
 
     def _open_to(self, peer: DecodePeer, request_id: str) -> Request | None:
         for request in self._unaddressed.get(request_id, ()):
