@@ -138,7 +138,10 @@ class Inbox:
                 leg.result, leg.request.finished = message.result, self._clock()
             self._complete(leg)
         elif isinstance(message, Stopped):
-            self._step(leg, Step.WRITER_STOPS)
+            if not leg.request.error:
+                early = f"{peer} stopped request {leg.request.id!r} without aborting it."
+                self._abandon(leg, ProtocolError(early))
+            self.on_step(peer, leg.transfer, Step.WRITER_STOPS)
         else:
             self._abandon(
                 leg, message.as_error(f"{peer} ended request {leg.request.id!r}", Aborted)

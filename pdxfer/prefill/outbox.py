@@ -248,17 +248,22 @@ class Outbox:
         return True
 
     def _on_grant(self, leg: Leg, grant: Grant) -> None:
-        advance(PREFILL, leg.state, Step.GRANT)
+        if leg.state is not State.OFFERED:
+            return None  # a repeat
         if not leg.peer.link:
             raise ProtocolError(f"{leg.peer} sent a grant, and has no data path.")
-        leg.send = leg.peer.link.start(leg.request.source, grant)
+        try:
+            leg.send = leg.peer.link.start(leg.request.source, grant)
+        except PdxferError as error:
+            return self.fail(leg.request, error)
         leg.request.granted = self._clock()
         self._step(leg, Step.GRANT)
 
     def _on_done(self, leg: Leg) -> None:
         written = leg.send.written if leg.send else leg.peer.is_bystander
         if not written or leg.request.result is None:
-            raise ProtocolError(f"{leg.peer} calls request {leg.request.id!r} done, and it is not.")
+            early = f"{leg.peer} calls request {leg.request.id!r} done, and it is not."
+            return self.fail(leg.request, ProtocolError(early))
         self._step(leg, Step.COMPLETE)
 
     def _gaps(self, request: Request) -> Gaps | None:
