@@ -11,6 +11,7 @@ from pdxfer.decode.target import Target
 from pdxfer.errors import (
     Aborted,
     InvalidState,
+    Overloaded,
     PdxferError,
     ProtocolError,
     SpecMismatch,
@@ -133,10 +134,7 @@ class Inbox:
         if leg is None:
             return None  # it crossed with our Abort or Done
         if isinstance(message, Finish):
-            unpack_mapping(message.result)
-            if leg.result is None:
-                leg.result, leg.request.finished = message.result, self._clock()
-            self._complete(leg)
+            self._on_finish(leg, message.result)
         elif isinstance(message, Stopped):
             if not leg.request.error:
                 early = f"{peer} stopped request {leg.request.id!r} without aborting it."
@@ -201,6 +199,18 @@ class Inbox:
             except PdxferError as error:
                 self.fail(request, error)
         self._review(request)
+
+    def _on_finish(self, leg: Leg, result: bytes) -> None:
+        if leg.result is not None:
+            return None  # a repeat
+        unpack_mapping(result)
+        kept = b"" if leg.peer.is_bystander else result
+        try:
+            self.lobby.charge(leg.request, len(kept))
+        except Overloaded as error:
+            return self.fail(leg.request, error)
+        leg.result, leg.request.finished = kept, self._clock()
+        self._complete(leg)
 
     def _request_for(self, peer: PrefillPeer, request_id: str) -> Request:
         for request in self.open.get(request_id, ()):

@@ -4,7 +4,7 @@ from pdxfer.decode.request import Request
 from pdxfer.errors import Overloaded
 from pdxfer.transport.graves import Clock
 
-MAX_WAITING_METADATA = 256 << 20
+MAX_WAITING_BYTES = 256 << 20
 
 
 class Lobby:
@@ -12,7 +12,7 @@ class Lobby:
 
     def __init__(self, limit: int, timeout: float, clock: Clock) -> None:
         self._limit, self._timeout, self._clock = limit, timeout, clock
-        self._metadata_bytes = 0
+        self._bytes = 0
         self._waiting: dict[Request, int] = {}
         self._deadlines: dict[Request, float] = {}
         self._unseen: dict[Request, None] = {}
@@ -22,16 +22,24 @@ class Lobby:
     def enter(self, request: Request, metadata_bytes: int) -> None:
         if len(self._waiting) >= self._limit:
             raise Overloaded(f"Decode has its limit of {self._limit} offers waiting for blocks.")
-        if self._metadata_bytes + metadata_bytes > MAX_WAITING_METADATA:
-            raise Overloaded(f"The waiting offers have {self._metadata_bytes:,} bytes of metadata.")
-        self._metadata_bytes += metadata_bytes
-        self._waiting[request] = metadata_bytes
+        self._waiting[request] = 0
         self._deadlines[request] = self._clock() + self._timeout
         self._unseen[request] = None
+        self.charge(request, metadata_bytes)
+
+    def charge(self, request: Request, size: int) -> None:
+        """Counts the metadata or a result that a request keeps, if it is waiting."""
+        if request in self._waiting:
+            if self._bytes + size > MAX_WAITING_BYTES:
+                raise Overloaded(
+                    f"The waiting offers have {self._bytes:,} bytes of metadata and results."
+                )
+            self._bytes += size
+            self._waiting[request] += size
 
     def leave(self, request: Request) -> None:
         if request in self._waiting:
-            self._metadata_bytes -= self._waiting.pop(request)
+            self._bytes -= self._waiting.pop(request)
             for queue in (self._deadlines, self._unseen):
                 queue.pop(request, None)
             self.leave_line(request)
