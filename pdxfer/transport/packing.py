@@ -12,6 +12,9 @@ MAX_MESSAGE_BYTES = 80 << 20
 MAX_METADATA_BYTES = 1 << 20
 MAX_ITEMS = 1 << 20
 MAX_DEPTH = 32
+# Items are counted only as their list ends, so long nested lists must be ruled out ahead.
+# Only a grant is this large, and its ids are bytes.
+_LARGE_BYTES, _LONGEST_IN_LARGE = 8 << 20, 1024
 _EMPTY = b"\x80"
 
 
@@ -31,7 +34,8 @@ def unpack(data: bytes) -> Any:
         return container
 
     # Lists are allocated at the length that they claim, which skipping proves without allocating.
-    limits = {"max_array_len": min(len(data), MAX_ITEMS), "max_map_len": min(len(data), MAX_ITEMS)}
+    longest = min(len(data), MAX_ITEMS) if len(data) <= _LARGE_BYTES else _LONGEST_IN_LARGE
+    limits = {"max_array_len": longest, "max_map_len": longest}
     try:
         if len(data) > 1024:
             skipper = msgpack.Unpacker(max_buffer_size=len(data), read_size=len(data), **limits)
