@@ -5,8 +5,12 @@ from collections.abc import Mapping
 from pdxfer.cache.parsing import whole_number
 from pdxfer.cache.planner import Ids, check_distinct, check_in_pool, used_ids
 from pdxfer.cache.pool import KVPool
+from pdxfer.errors import InvalidBlocks
 from pdxfer.transport.arguments import BlockTables, ids_by_table
 from pdxfer.transport.routes import token_span
+
+# Over all tables. It keeps a grant within the size of message at which prefill hangs up.
+MAX_GRANTED_IDS = 1 << 24
 
 
 class Target:
@@ -32,8 +36,10 @@ class Target:
                 live = ids[token_span(spec, table, tokens, 0)[0] // spec.block_size :]
                 check_in_pool(live, blocks)
                 check_distinct(live)
-        self.hold = pool._blocks.hold(self.ids if owned else written)
         needed = spec.blocks_for(tokens)
+        if (count := needed * len(self.ids)) > MAX_GRANTED_IDS:
+            raise InvalidBlocks(f"The grant has {count:,} ids, over {MAX_GRANTED_IDS:,}.")
+        self.hold = pool._blocks.hold(self.ids if owned else written)
         self.packed_ids = {
             table: ids[:needed].astype("<i4").tobytes() for table, ids in self.ids.items()
         }
