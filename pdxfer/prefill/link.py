@@ -77,7 +77,9 @@ class SendLink:
         return " and ".join(sorted({str(kind.rule) for kind in self._kinds}))
 
     def ready_message(self) -> Ready:
-        one_sided = any(kind.rule.one_sided for kind in self._kinds)
+        # Decode cannot cut puts on one host, so it must not free a ring that they may still reach.
+        puts_frames = self._context.medium == "host" and not self._mappings[-1]
+        one_sided = puts_frames or any(kind.rule.one_sided for kind in self._kinds)
         on_gpu = self._fabric.pool.device.type == "cuda"
         return Ready(worker=seal(self._connection.address()), one_sided=one_sided, on_gpu=on_gpu)
 
