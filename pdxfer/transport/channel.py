@@ -59,10 +59,14 @@ class _Reader:
             self._reactor.soon(self.read)
 
     def read(self, most: int = _FRAMES_IN_A_TURN) -> None:
-        for _ in range(most):
-            if not self.has_frames():
-                return
-            self._read_one()
+        try:
+            for _ in range(most):
+                if not self.has_frames():
+                    return
+                self._read_one()
+        except BaseException:
+            self.look_again()  # or the frames behind this one would wait for ever
+            raise
         self.look_again()
 
     def close(self, linger_ms: int = 0) -> None:
@@ -242,8 +246,10 @@ class Channel:
 
     def _on_listener_event(self, event: int) -> None:
         if event == zmq.EVENT_DISCONNECTED:
+            # Then only at each tick, or a stranger who keeps hanging up could flood the peers.
+            if not self._probe_until:
+                self._reactor.soon(self._probe)
             self._probe_until = time.monotonic() + 2
-            self._reactor.soon(self._probe)
 
     def _probe(self) -> None:
         """A listener is not told who left, but sending an empty frame to that one fails."""

@@ -114,7 +114,7 @@ class Switchboard(abc.ABC, Generic[LinkT, LegT]):
         """The peer at an address, which may not have answered yet."""
         self.check_open()
         if address not in self._dialled:
-            self._check_room()
+            self._check_room(len(self._peers) + 1)
             peer = self._add(self._channel.dial(address), f"{self._other} at {address}")
             self._dialled[address] = peer
             self._greet(peer)
@@ -199,8 +199,8 @@ class Switchboard(abc.ABC, Generic[LinkT, LegT]):
         peer = self._peers[line] = Peer[LinkT, LegT](line, name)
         return peer
 
-    def _check_room(self) -> None:
-        if len(self._peers) > MAX_PEERS:
+    def _check_room(self, peers: int) -> None:
+        if peers > MAX_PEERS:
             raise Overloaded(f"This {self.role} has its limit of {MAX_PEERS} peers.")
 
     def _greet(self, peer: Peer[LinkT, LegT]) -> None:
@@ -225,7 +225,7 @@ class Switchboard(abc.ABC, Generic[LinkT, LegT]):
 
     def _read_hello(self, peer: Peer[LinkT, LegT], hello: Hello) -> None:
         if peer not in self._dialled.values():
-            self._check_room()
+            self._check_room(len(self._peers))
             peer.name = f"{hello.role} at {hello.name}"
             self._greet(peer)  # also to one that is refused, so that it sees the cause for itself
         if hello.role == self.role:
