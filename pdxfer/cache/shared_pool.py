@@ -27,6 +27,7 @@ from pdxfer.cache.host_layout import ALIGNMENT, aligned
 from pdxfer.cache.host_pool import HUGE_PAGE, HostPool
 from pdxfer.cache.naming import fingerprint, geometry
 from pdxfer.cache.pool import KVPool
+from pdxfer.cache.shard import Shard
 from pdxfer.cache.workers import poll
 from pdxfer.errors import InvalidArgument, OutOfMemory, Overloaded, SpecMismatch, Timeout
 
@@ -36,6 +37,18 @@ _HEADER_BYTES = 8 * ALIGNMENT
 # Byte n stands for member n. The door is held to come or go, and everyone inside shares the room.
 _DOOR, _ROOM = MOST_MEMBERS, MOST_MEMBERS + 1
 _NAME = re.compile(r"[\w.-]{1,100}", re.ASCII)
+
+
+def shared_path(shared: str, shard: Shard) -> Path:
+    """Each rank has a pool of its own under a name."""
+    folder, name = os.path.split(shared if isinstance(shared, str | Path) else "")
+    if not _NAME.fullmatch(name) or "\0" in folder:
+        raise InvalidArgument(
+            f"shared is {shared!r}, and must be a name of letters, digits, '.', '_' and '-', or a "
+            "path that ends in one."
+        )
+    rank = f"tp{shard.tp_rank}.pp{shard.pp_rank}.dcp{shard.dcp_rank}"
+    return Path(folder or "/dev/shm", f"pdxfer-{name}.{rank}").absolute()
 
 
 class SharedHostPool(HostPool):
@@ -63,7 +76,7 @@ class SharedHostPool(HostPool):
     def _allocate(
         self, budget: HostBudget, allocator: Callable[[int], torch.Tensor]
     ) -> torch.Tensor:
-        self._path = self._locate()
+        self._path = shared_path(self._name, self._layout.shard)
         try:
             if not poll(self._enter, self._timeout):
                 raise Timeout(f"Another process has kept {self._path} locked for too long.")
@@ -82,19 +95,6 @@ class SharedHostPool(HostPool):
             if isinstance(error, Timeout):
                 raise
             raise InvalidArgument(f"{self._path} cannot be shared: {error}.") from error
-
-    def _locate(self) -> Path:
-        """Each rank has a pool of its own under the name."""
-        given = self._name if isinstance(self._name, str | Path) else ""
-        folder, name = os.path.split(given)
-        if not _NAME.fullmatch(name) or "\0" in folder:
-            raise InvalidArgument(
-                f"shared is {self._name!r}, and must be a name of letters, digits, '.', '_' and "
-                "'-', or a path that ends in one."
-            )
-        shard = self._layout.shard
-        rank = f"tp{shard.tp_rank}.pp{shard.pp_rank}.dcp{shard.dcp_rank}"
-        return Path(folder or "/dev/shm", f"pdxfer-{name}.{rank}").absolute()
 
     def _enter(self) -> bool:
         """Opens the file and takes its door."""

@@ -23,6 +23,7 @@ from pdxfer.cache.pool import KVPool
 from pdxfer.cache.prefix import private_index
 from pdxfer.cache.ranks import Group
 from pdxfer.cache.shared_pool import SharedHostPool
+from pdxfer.cache.spec import KVSpec
 from pdxfer.cache.storage import Storage, open_storage
 from pdxfer.cache.storage_tier import StorageTier
 from pdxfer.cache.workers import Workers
@@ -75,7 +76,10 @@ class TieredCache:
         group: Group = None,
         timeout: float = 30,
     ) -> None:
-        self._pool = _servable(pool)
+        if not isinstance(pool, KVPool):
+            raise InvalidArgument(f"A cache needs a KVPool, not {pool!r:.80}.")
+        check_cacheable(pool.spec)
+        self._pool = pool
         self._timeout = seconds("timeout", timeout)
         self._prefetch_policy = _choice("prefetch_policy", prefetch_policy, PREFETCH_POLICIES)
         self._prefetch_timeout = _base_and_rate(prefetch_timeout)
@@ -347,16 +351,13 @@ class TieredCache:
         return Pending(result, request.cancel)
 
 
-def _servable(pool: KVPool) -> KVPool:
-    if not isinstance(pool, KVPool):
-        raise InvalidArgument(f"A cache needs a KVPool, not {pool!r:.80}.")
-    for layer in range(pool.spec.total_layers):
-        if window := pool.spec.layer(layer).window:
+def check_cacheable(spec: KVSpec) -> None:
+    for layer in range(spec.total_layers):
+        if window := spec.layer(layer).window:
             raise Unsupported(
                 f"Layer {layer} has a sliding window of {window} tokens, so its blocks may lack "
                 "the earlier ones, and the cache keeps only pages that have every layer."
             )
-    return pool
 
 
 def _host_pool(

@@ -63,9 +63,11 @@ class ResumedCache(DynamicCache):
             self._load(layer, tokens)
 
     @classmethod
-    async def receive(cls, model: PreTrainedModel, pool: KVPool, incoming: Incoming) -> Self:
+    async def receive(
+        cls, model: PreTrainedModel, pool: KVPool, incoming: Incoming, *, store: bool = False
+    ) -> Self:
         """Takes each layer as it lands, and returns when the request is done."""
-        cache = cls(model, pool, incoming.block_ids, 0)
+        cache = cls(model, pool, incoming.block_ids, 0, store=store)
         for layer in pool.layers if incoming.tokens else ():
             await incoming.layer(layer)
             cache._load(layer, incoming.tokens)

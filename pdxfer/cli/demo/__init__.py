@@ -1,11 +1,20 @@
 """`pdxfer demo`: a real model, prefilled in one process and decoded in another."""
 
-from typing import Annotated
+import contextlib
+import secrets
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from pdxfer.cache.pool import _usable_device
+from pdxfer.cache.shard import Shard
+from pdxfer.cache.shared_pool import shared_path
+from pdxfer.cache.storage import open_storage
 from pdxfer.cli.children import Child
+
+if TYPE_CHECKING:
+    from pdxfer.cli.demo.messages import CacheSettings
 
 PROMPT = "Explain in two sentences why the sky is blue."
 
@@ -16,6 +25,10 @@ def demo(
     ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
     prompt: Annotated[str, typer.Option(help="What to ask.")] = PROMPT,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 64,
+    turns: Annotated[int, typer.Option(min=1, max=100, help="Go on talking, with the cache.")] = 1,
+    storage: Annotated[
+        str | None, typer.Option(help="Keep the cache here too, such as file:///tmp/kv.")
+    ] = None,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
     transport: Annotated[str, typer.Option(help="auto, tcp or rdma.")] = "auto",
     lane: Annotated[str, typer.Option(help="auto, mapped, put or packed.")] = "auto",
@@ -25,15 +38,28 @@ def demo(
 
     options = Options(transport=transport, lane=lane)  # type: ignore[arg-type]
     _usable_device(device)
+    if storage is not None:
+        open_storage(storage).close()  # a bad URL is refused before the model loads
+    cached = turns > 1 or storage is not None
     # The children start first, so that all three processes import transformers at once.
     with (
+        _cache_settings(storage) if cached else contextlib.nullcontext() as cache,
         Child("prefill", f"{__name__}.prefill") as prefill,
         Child("decode", f"{__name__}.decode") as decode,
     ):
         from pdxfer.cli.demo.conductor import Conductor
 
-        conductor = Conductor(prefill, decode, model, device)
-        turn = conductor.ask(prompt, max_new_tokens)
-        conductor.start(turn.most_tokens, options)
-        if not conductor.agrees(turn, conductor.run(turn)):
+        conductor = Conductor(prefill, decode, model, device, cache)
+        if not conductor.converse(prompt, turns, max_new_tokens, options):
             raise typer.Exit(1)
+
+
+@contextlib.contextmanager
+def _cache_settings(storage: str | None) -> Iterator["CacheSettings"]:
+    from pdxfer.cli.demo.messages import CacheSettings
+
+    settings = CacheSettings(name=f"demo-{secrets.token_hex(8)}", storage=storage)
+    try:
+        yield settings
+    finally:  # children that are killed cannot remove it
+        shared_path(settings.name, Shard()).unlink(missing_ok=True)

@@ -1,50 +1,83 @@
 """The demo's parent process: it hands out the work, shows it, and checks it."""
 
-import itertools
+import time
+from typing import NamedTuple
 
+from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from pdxfer.cache.shard import Shard
+from pdxfer.cache.shared_pool import shared_path
+from pdxfer.cache.tiered import check_cacheable
 from pdxfer.cli.children import Child, next_to_speak
-from pdxfer.cli.demo.messages import Address, Answered, Sent, Settings, Token, Turn
+from pdxfer.cli.demo.messages import (
+    Address,
+    Answered,
+    CacheSettings,
+    Reused,
+    Sent,
+    Settings,
+    Token,
+    Turn,
+)
 from pdxfer.cli.demo.models import generate, load
+from pdxfer.cli.demo.script import Script
 from pdxfer.errors import InvalidArgument
 from pdxfer.integrations.transformers import spec_of
 from pdxfer.transport.options import Options
 
 
+class Outcome(NamedTuple):
+    turn: Turn
+    answer: list[int]
+    first_token_seconds: float
+    sent: Sent
+    answered: Answered
+
+
 class Conductor:
-    def __init__(self, prefill: Child, decode: Child, model: str, device: str) -> None:
+    def __init__(
+        self, prefill: Child, decode: Child, model: str, device: str, cache: CacheSettings | None
+    ) -> None:
         self._prefill, self._decode = prefill, decode
-        self._name, self._device = model, device
+        self._name, self._device, self._cache = model, device, cache
         self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-        self._numbers = itertools.count(1)
         self._console.print(f"Loading {model} ...", style="dim")
-        self._model, self._tokenizer = load(model, device, download=True)
-        spec_of(self._model)  # refuses a family before the children load it too
+        self._model, self._tokenizer = load(model, device, download=True, cached=bool(cache))
+        spec = spec_of(self._model)  # refuses a family before the children load it too
+        if cache:
+            check_cacheable(spec)
 
-    def ask(self, text: str, max_new_tokens: int) -> Turn:
-        tokenizer = self._tokenizer
-        if not text.isascii() and text != text.encode(errors="replace").decode():
-            raise InvalidArgument(f"The prompt {text!r:.80} is not valid UTF-8.")
-        if tokenizer.chat_template:
-            chat = [{"role": "user", "content": text}]
-            prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-        else:
-            prompt = tokenizer.encode(text)
-        config = self._model.config.get_text_config()
-        room = getattr(config, "max_position_embeddings", None)
-        if not prompt:
-            raise InvalidArgument(f"The prompt {text!r} has no tokens.")
-        if room and len(prompt) + max_new_tokens > room:
-            raise InvalidArgument(
-                f"The prompt has {len(prompt)} tokens and --max-new-tokens is {max_new_tokens}. "
-                f"{self._name} has room for {room} in all."
+    def converse(self, text: str, turns: int, max_new_tokens: int, options: Options) -> bool:
+        """Whether every answer equals that of plain transformers, with no cache."""
+        script = Script(self._tokenizer, text, turns)
+        self._check_room(script.asked_tokens, max_new_tokens, turns)
+        self._start(script.asked_tokens + turns * max_new_tokens, options)
+        outcomes: list[Outcome] = []
+        history: list[int] = []
+        for number, question in enumerate(script.questions):
+            if turns > 1:
+                self._console.print(f"> {question}", style="cyan")
+            prompt = script.prompt(number, history)
+            turn = Turn(
+                request_id=f"turn-{number + 1}", prompt=prompt, max_new_tokens=max_new_tokens
             )
-        request_id = f"turn-{next(self._numbers)}"
-        return Turn(request_id=request_id, prompt=prompt, max_new_tokens=max_new_tokens)
+            outcomes.append(self._run(turn))
+            history = prompt + outcomes[-1].answer
+        self._console.print(_reuse(outcomes) if self._cache else _figures(outcomes[0]))
+        return self._agrees(outcomes)
 
-    def start(self, most_tokens: int, options: Options) -> None:
+    def _check_room(self, asked_tokens: int, max_new_tokens: int, turns: int) -> None:
+        room = getattr(self._model.config.get_text_config(), "max_position_embeddings", None)
+        if room and asked_tokens + turns * max_new_tokens > room:
+            each = f" for each of {turns} turns" if turns > 1 else ""
+            raise InvalidArgument(
+                f"The prompt has {asked_tokens} tokens and --max-new-tokens is {max_new_tokens}"
+                f"{each}. {self._name} has room for {room} in all."
+            )
+
+    def _start(self, most_tokens: int, options: Options) -> None:
         """Returns when the children have loaded the model and shaken hands."""
         prefill, decode = self._prefill, self._decode
         settings = Settings(
@@ -53,46 +86,51 @@ class Conductor:
             transport=options.transport,
             lane=options.lane,
             most_tokens=most_tokens,
+            cache=self._cache,
         )
         prefill.send(settings)
         decode.send(settings)
         prefill.send(listening := next_to_speak(decode, prefill).receive(Address))
         next_to_speak(prefill, decode).receive(Address)
+        if self._cache:  # both have mapped it, and without a name it cannot outlive them
+            shared_path(self._cache.name, Shard()).unlink(missing_ok=True)
         self._console.print(
             f"Prefill (pid {prefill.process.pid}) sends to decode (pid {decode.process.pid}) "
             f"at {listening.address}.\n",
             style="dim",
         )
 
-    def run(self, turn: Turn) -> list[int]:
-        """Streams the answer, prints the transfer's figures, and returns the answer's tokens."""
+    def _run(self, turn: Turn) -> Outcome:
+        """Streams the answer."""
+        began, waited = time.monotonic(), 0.0
         self._decode.send(turn)
         self._prefill.send(turn)
         answer: list[int] = []
-        sent, answered, shown = None, False, ""
+        sent, answered, shown = None, None, ""
         while not (sent and answered):
             match next_to_speak(self._prefill, self._decode).receive(Sent, Token, Answered):
                 case Token(token=token):
+                    waited = waited or time.monotonic() - began
                     answer.append(token)
                     # A character may take several tokens, and is U+FFFD until it has them all.
                     shown = self._show(shown, self._text(answer).rstrip("\ufffd"))
                 case Sent() as report:
                     sent = report
-                case Answered():
-                    answered = True
+                case Answered() as report:
+                    answered = report
         self._show(shown, self._text(answer) + "\n\n")
-        self._console.print(_figures(turn, sent))
-        return answer
+        return Outcome(turn, answer, waited, sent, answered)
 
-    def agrees(self, turn: Turn, answer: list[int]) -> bool:
-        """Whether plain transformers, alone in this process, gives the same tokens."""
-        expected = generate(self._model, turn.prompt, turn.max_new_tokens)
-        if answer == expected:
-            verdict = f"All {len(answer)} tokens equal those of a one-process run."
-        else:
-            verdict = f"The answer differs from a one-process run's: {self._text(expected)}"
-        self._console.print(f"\n{verdict}", style="green" if answer == expected else "red")
-        return answer == expected
+    def _agrees(self, outcomes: list[Outcome]) -> bool:
+        for turn, answer, *_ in outcomes:
+            if answer != (expected := generate(self._model, turn.prompt, turn.max_new_tokens)):
+                verdict = f"The answer differs from a one-process run's: {self._text(expected)}"
+                self._console.print(f"\n{verdict}", style="red")
+                return False
+        tokens = sum(len(outcome.answer) for outcome in outcomes)
+        run = "a one-process run with no cache" if self._cache else "a one-process run"
+        self._console.print(f"\nAll {tokens} tokens equal those of {run}.", style="green")
+        return True
 
     def _text(self, tokens: list[int]) -> str:
         options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
@@ -103,7 +141,25 @@ class Conductor:
         return text
 
 
-def _figures(turn: Turn, sent: Sent) -> Table:
+def _reuse(outcomes: list[Outcome]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, caption="Tokens of each prompt, by where a role got them.")
+    for heading in ("turn", "role", "host", "storage", "the rest", "first token"):
+        table.add_column(heading, justify="right")
+    for number, (turn, _, seconds, sent, answered) in enumerate(outcomes, 1):
+        tokens, received = len(turn.prompt), f"received, {sent.stats.bytes >> 10:,} KiB"
+        table.add_row(str(number), "prefill", *_sources(tokens, sent.reused, "computed"))
+        table.add_row(
+            "", "decode", *_sources(tokens, answered.reused, received), f"{seconds * 1e3:,.0f} ms"
+        )
+    return table
+
+
+def _sources(tokens: int, reused: Reused, rest: str) -> tuple[str, str, str]:
+    return str(reused.host), str(reused.storage), f"{tokens - reused.tokens} {rest}"
+
+
+def _figures(outcome: Outcome) -> Table:
+    turn, sent = outcome.turn, outcome.sent
     stats, table = sent.stats, Table.grid(padding=(0, 2))
     table.add_column(style="dim")
     table.add_row("Prefill", f"{len(turn.prompt):,} tokens in {sent.forward_seconds * 1e3:,.0f} ms")

@@ -5,29 +5,39 @@ from typing import Any
 
 import torch
 
+from pdxfer.cache.tiered import TieredCache
 from pdxfer.cli.children import Line, serve
 from pdxfer.cli.demo.messages import Address, Answered, Settings, Token, Turn
 from pdxfer.cli.demo.models import ends_answer, generate, set_up
+from pdxfer.cli.demo.reuse import keep, open_cache, reuse
 from pdxfer.decode.role import Decode
 from pdxfer.integrations.transformers import ResumedCache
 
 
 async def run(parent: Line) -> None:
-    model, pool, options = set_up(parent.receive(Settings))
-    async with Decode(pool, **options) as decode:
+    model, pool, options = set_up(settings := parent.receive(Settings))
+    async with Decode(pool, **options) as decode, open_cache(pool, settings.cache) as cache:
         parent.send(Address(address=str(decode.address)))
         while True:
-            parent.send(await answer(model, decode, parent, parent.receive(Turn)))
+            parent.send(await answer(model, decode, cache, parent, parent.receive(Turn)))
 
 
-async def answer(model: Any, decode: Decode, parent: Line, turn: Turn) -> Answered:
-    async with await decode.accept() as incoming:
-        cache = await ResumedCache.receive(model, decode.pool, incoming)
+async def answer(
+    model: Any, decode: Decode, cache: TieredCache | None, parent: Line, turn: Turn
+) -> Answered:
+    pool, offer = decode.pool, await decode.offer()
+    block_ids = pool.alloc(pool.spec.blocks_for(offer.tokens + turn.max_new_tokens))
+    reused = await reuse(cache, turn.prompt, block_ids)
+    async with await offer.grant(block_ids, cached_tokens=reused.tokens) as incoming:
+        kv = await ResumedCache.receive(model, pool, incoming, store=bool(cache))
     first, more = incoming.result["token"], turn.max_new_tokens - 1
     parent.send(Token(token=first))
+    tokens = [*turn.prompt, first]
     if more and not ends_answer(model, first):
-        generate(model, [*turn.prompt, first], more, streamer=Streamer(parent), **cache.kwargs)
-    return Answered()
+        tokens += generate(model, tokens, more, streamer=Streamer(parent), **kv.kwargs)
+    await keep(cache, tokens[:-1], block_ids)  # the last token has not been through the model
+    pool.free(block_ids)
+    return Answered(reused=reused)
 
 
 class Streamer:

@@ -6,12 +6,19 @@ from pdxfer.transport.messages import LaneChoice, Transport
 from pdxfer.transport.stats import TransferStats
 
 
+class CacheSettings(BaseModel):
+    name: str
+    """Of the host pool that the roles share."""
+    storage: str | None
+
+
 class Settings(BaseModel):
     model: str
     device: str
     transport: Transport
     lane: LaneChoice
     most_tokens: int
+    cache: CacheSettings | None
 
 
 class Address(BaseModel):
@@ -25,9 +32,16 @@ class Turn(BaseModel):
     prompt: list[int]
     max_new_tokens: int
 
+
+class Reused(BaseModel):
+    """Leading tokens of a prompt that a role found in the cache, by tier."""
+
+    host: int
+    storage: int
+
     @property
-    def most_tokens(self) -> int:
-        return len(self.prompt) + self.max_new_tokens
+    def tokens(self) -> int:
+        return self.host + self.storage
 
 
 class Sent(BaseModel):
@@ -38,6 +52,7 @@ class Sent(BaseModel):
     wait_seconds: float
     """From the end of the forward pass until decode has everything."""
     stats: TransferStats
+    reused: Reused
 
 
 class Token(BaseModel):
@@ -46,3 +61,5 @@ class Token(BaseModel):
 
 class Answered(BaseModel):
     """Decode's last word on a turn."""
+
+    reused: Reused

@@ -22,8 +22,12 @@ TINY = "tiny"
 _PATIENCE_SECONDS = 3600
 
 
-def load(name: str, device: str, download: bool) -> tuple[Any, Any]:
-    """The model and its tokenizer. A CPU gets float32, which is its fastest."""
+def load(name: str, device: str, download: bool, cached: bool) -> tuple[Any, Any]:
+    """The model and its tokenizer.
+
+    A CPU gets float32, which is its fastest. So does a run with the cache: in 16 bits, a prompt
+    that is computed in pieces can round differently enough to change a token.
+    """
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     if not (download and sys.stderr.isatty()):
         transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
@@ -32,7 +36,7 @@ def load(name: str, device: str, download: bool) -> tuple[Any, Any]:
         return model.to(device), tokenizer
     folder = Path(name).expanduser()
     source = str(folder) if folder.is_dir() else name
-    dtype = "float32" if torch.device(device).type == "cpu" else "auto"
+    dtype = "float32" if cached or torch.device(device).type == "cpu" else "auto"
     options = {"local_files_only": not download, "trust_remote_code": False}
     try:
         model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype, **options)
@@ -46,7 +50,7 @@ def load(name: str, device: str, download: bool) -> tuple[Any, Any]:
 
 def set_up(settings: Settings) -> tuple[Any, KVPool, RoleOptions]:
     """What a child needs for its role. The parent has downloaded the model."""
-    model, _ = load(settings.model, settings.device, download=False)
+    model, _ = load(settings.model, settings.device, download=False, cached=bool(settings.cache))
     spec = spec_of(model)
     pool = KVPool(spec, spec.blocks_for(settings.most_tokens), device=settings.device)
     options = RoleOptions(

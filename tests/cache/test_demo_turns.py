@@ -1,0 +1,32 @@
+import re
+from pathlib import Path
+
+from programs import PDXFER, run
+
+
+def converse(storage):
+    """For each turn: prefill's tokens from the host, storage and the model, and then decode's."""
+    options = ("--model", "tiny", "--turns", 3, "--max-new-tokens", 24, "--storage", storage)
+    status, output = run(PDXFER, "demo", *options)
+    assert status == 0, output
+    assert "All 72 tokens equal those of a one-process run with no cache" in output
+    rows = re.findall(r"prefill([\d ]+)computed\s+decode([\d ]+)received, (\d+) KiB.* ms", output)
+    counts = [tuple(map(int, " ".join(row).split())) for row in rows]
+    assert all(kib == 8 * received for *_, received, kib in counts)  # a token has 8 KiB
+    return [row[:-1] for row in counts]
+
+
+def test_both_roles_reuse_each_others_pages_and_a_second_run_hits_at_once(tmp_path):
+    before = set(Path("/dev/shm").glob("pdxfer-demo-*"))
+    # Prefill's 64 and 112 include tokens that only decode has computed.
+    assert converse(tmp_path) == [
+        (0, 0, 46, 0, 0, 46),
+        (64, 0, 29, 64, 0, 29),
+        (112, 0, 23, 112, 0, 23),
+    ]
+    assert converse(tmp_path) == [
+        (0, 32, 14, 32, 0, 14),
+        (64, 16, 13, 80, 0, 13),
+        (112, 16, 7, 128, 0, 7),
+    ]
+    assert set(Path("/dev/shm").glob("pdxfer-demo-*")) <= before
