@@ -8,8 +8,9 @@ import threading
 import pytest
 import torch
 
+from pdxfer.cache.gpu import cards
 from pdxfer.cache.memory import HostMemory
-from pdxfer.transport import _ucx, cards, fabric, gpu, library
+from pdxfer.transport import _ucx, fabric, gpu, library
 from pdxfer.transport.lifeline import Lifeline
 
 SWITCH = "pci0000:16/0000:16:01.0/0000:17:00.0"

@@ -12,11 +12,11 @@ from typing import Literal
 import torch
 
 from pdxfer.cache.copier import Copier
+from pdxfer.cache.gpu.cards import cards_of_gpu
 from pdxfer.cache.memory import HostMemory
 from pdxfer.cache.pool import KVPool
 from pdxfer.errors import TransportError, Unsupported
 from pdxfer.transport import _ucx, gpu, library
-from pdxfer.transport.cards import cards_of_gpu
 from pdxfer.transport.messages import Transport
 
 log = logging.getLogger(__name__)

@@ -9,8 +9,10 @@ if os.getenv("PDXFER_FAKE_CUDA"):
 
 @pytest.fixture(autouse=True)
 def device(request):
-    if not torch.cuda.device_count() and not request.node.get_closest_marker("without_gpu"):
-        pytest.skip("needs an NVIDIA GPU; test_fake_gpu.py runs this test on a fake one")
+    if not request.node.get_closest_marker("without_gpu"):
+        if not torch.cuda.device_count():
+            pytest.skip("needs an NVIDIA GPU; test_fake_gpu.py runs this test on a fake one")
+        pytest.importorskip("pdxfer._cuda", reason="built without nvcc, or with PDXFER_CUDA=0")
     return torch.device("cuda", 0)
 
 

@@ -53,6 +53,7 @@ def _table(report: Report) -> Table:
         f"{gpu.device}: {gpu.name}, compute {gpu.compute_capability}, "
         f"{gpu.memory_bytes / 2**30:.0f} GiB, kernels "
         + (f"off: {gpu.kernel_fault}" if gpu.kernel_fault else "checked")
+        + (f", RDMA by {', '.join(gpu.rdma_ports)}" if gpu.rdma_ports else "")
         for gpu in report.gpus
     )
     rows("GPUs", *gpus)

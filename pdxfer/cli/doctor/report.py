@@ -25,6 +25,8 @@ class Gpu(BaseModel):
     compute_capability: str
     memory_bytes: int
     kernel_fault: str | None
+    rdma_ports: list[str]
+    """The nearest active ones, which it uses unless a role is given `devices`."""
 
 
 class LaneTrial(BaseModel):

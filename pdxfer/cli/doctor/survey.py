@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from pdxfer._native import simd_levels
+from pdxfer.cache.gpu.cards import cards_of_gpu
 from pdxfer.cache.gpu.self_test import kernel_fault
 from pdxfer.cli.children import Child
 from pdxfer.cli.doctor import probe
@@ -22,7 +23,8 @@ _RDMA = [("rdma", "put"), ("rdma", "packed")]
 
 
 def survey() -> Report:
-    ports, gpus = rdma_ports(), _gpus()
+    ports = rdma_ports()
+    gpus = _gpus([port.name for port in ports if port.active])
     ucx, fault, lanes = None, None, []
     try:
         with Child("UCX probe", probe.__name__) as one, Child("UCX probe", probe.__name__) as other:
@@ -31,6 +33,8 @@ def survey() -> Report:
             has_rdma = ucx.verbs and any(port.active for port in ports)
             for device in ["cpu", *(gpu.device for gpu in gpus[:1])]:
                 for transport, lane in _SAME_HOST + _TCP + (_RDMA if has_rdma else []):
+                    if device != "cpu" and lane == "put" and transport != "rdma":
+                        continue  # only a card can put into GPU memory
                     trial = LaneTrial(transport=transport, lane=lane, device=device)
                     lanes.append(_try(trial, one, other))
     except PdxferError as error:
@@ -73,7 +77,7 @@ def rdma_ports(root: Path = Path("/sys/class/infiniband")) -> list[RdmaPort]:
     ]
 
 
-def _gpus() -> list[Gpu]:
+def _gpus(ports: list[str]) -> list[Gpu]:
     gpus = []
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         device = torch.device("cuda", index)
@@ -89,6 +93,7 @@ def _gpus() -> list[Gpu]:
                 compute_capability=f"{card.major}.{card.minor}",
                 memory_bytes=card.total_memory,
                 kernel_fault=fault,
+                rdma_ports=cards_of_gpu(index, ports),
             )
         )
     return gpus

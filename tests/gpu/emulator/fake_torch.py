@@ -17,6 +17,7 @@ GPU = torch.device("cuda", 0)
 _DEVICE_TAG = 1 << 56
 _NO_DATA = {"__get__", "__len__", "dim", "stride", "numel", "view", "narrow", "transpose"}
 _NO_DATA |= {"as_strided", "unsqueeze", "permute", "unbind", "is_contiguous", "contiguous"}
+_CARD = SimpleNamespace(name="FAKE", major=0, minor=0, total_memory=0, multi_processor_count=64)
 _MIXES_DEVICES = {"copy_", "__getitem__"}
 
 library = ctypes.CDLL(os.environ["PDXFER_FAKE_CUDA"])
@@ -205,6 +206,8 @@ def install() -> None:
         current_stream=current_stream,
         current_device=lambda: 0,
         device_count=lambda: 1,
+        is_available=lambda: True,
+        get_device_properties=lambda _device: _CARD,
         _sleep=lambda _cycles: _call("fake_delay", current_stream().handle, 100),
         synchronize=None,  # nothing may wait for the whole device
     )
