@@ -6,7 +6,7 @@ import sys
 import typer
 from rich.console import Console
 
-from pdxfer.cli import demo, doctor, keygen
+from pdxfer.cli import demo, doctor, keygen, proxy
 from pdxfer.cli.bench import bench_app
 from pdxfer.cli.cache import bench_cache, cache_app
 from pdxfer.cli.children import LOG_FORMAT
@@ -16,6 +16,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command()(demo.demo)
 app.command()(doctor.doctor)
 app.command()(keygen.keygen)
+app.command()(proxy.proxy)
 app.add_typer(bench_app, name="bench")
 app.add_typer(cache_app, name="cache")
 bench_app.command("cache")(bench_cache)

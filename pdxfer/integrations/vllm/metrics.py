@@ -1,0 +1,105 @@
+"""Carries the workers' statistics to vLLM's log and its /metrics."""
+
+import time
+from collections import Counter, deque
+from typing import Any, TypeVar
+
+import prometheus_client
+from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
+    KVConnectorPromMetrics,
+    KVConnectorStats,
+)
+
+from pdxfer.integrations.prometheus import FAMILIES, Source, readings
+from pdxfer.transport.stats import WAIT_BOUNDS, TransferStats
+
+S = TypeVar("S", bound=Source)
+Change = tuple[str, tuple[str, ...], float]
+"""A family, its labels and then the rank, and a counter's rise, a gauge's level or one wait."""
+
+_READ_EVERY_SECONDS = 1.0
+# vLLM allocates the blocks, and reports them as kv_cache_usage_perc.
+_EXPORTED = {name: family for name, family in FAMILIES.items() if name != "free_blocks"}
+
+
+class Meter:
+    """One rank's changes since vLLM last asked, which it does at every step."""
+
+    def __init__(self, rank: int) -> None:
+        self.is_due = True
+        self._rank = str(rank)
+        self._sources: list[Source] = []
+        self._waits: deque[Change] = deque()
+        self._reported: dict[tuple[str, tuple[str, ...]], int] = {}
+        self._read_at = 0.0
+
+    def watch(self, source: S) -> S:
+        self._sources.append(source)
+        return source
+
+    def observe(self, role: str, stats: TransferStats) -> None:
+        """Thread-safe. vLLM's histograms take single waits, not a role's totals."""
+        self._waits.append(("grant_wait_seconds", (role, self._rank), stats.grant_wait))
+        self._waits.append(("last_layer_wait_seconds", (role, self._rank), stats.last_layer_wait))
+
+    def take(self) -> "Stats | None":
+        if not self.is_due and time.monotonic() < self._read_at + _READ_EVERY_SECONDS:
+            return None
+        self.is_due, self._read_at = False, time.monotonic()
+        changes = [self._waits.popleft() for _ in range(len(self._waits))]
+        for source in self._sources:
+            for name, labels, value in readings(source):
+                before = self._reported.get((name, labels))
+                if name in _EXPORTED and isinstance(value, int) and value != before:
+                    self._reported[name, labels] = value
+                    rise = value - (before or 0) if FAMILIES[name].kind == "counter" else value
+                    changes.append((name, (*labels, self._rank), rise))
+        return Stats({"changes": changes}) if changes else None
+
+
+class Stats(KVConnectorStats):
+    data: dict[str, list[Change]]
+
+    def reset(self) -> None:
+        self.data = {}
+
+    def is_empty(self) -> bool:
+        return not self.data.get("changes")
+
+    def aggregate(self, other: "Stats") -> "Stats":
+        self.data.setdefault("changes", []).extend(other.data.get("changes", ()))
+        return self
+
+    def reduce(self) -> dict[str, int]:
+        totals = Counter[str]()
+        for name, labels, value in self.data.get("changes", ()):
+            if FAMILIES[name].kind == "counter" and value:
+                totals[".".join((name, *labels[:-1]))] += int(value)
+        return dict(totals)
+
+
+class PromMetrics(KVConnectorPromMetrics):
+    def __init__(
+        self, config: Any, kinds: dict[type, Any], labels: list[str], engines: dict[int, list[Any]]
+    ) -> None:
+        super().__init__(config, kinds, labels, engines)
+        makers: dict[str, tuple[type, dict[str, Any]]] = {
+            "counter": (prometheus_client.Counter, {}),
+            "gauge": (prometheus_client.Gauge, {"multiprocess_mode": "mostrecent"}),
+            "histogram": (prometheus_client.Histogram, {"buckets": list(WAIT_BOUNDS[:-1])}),
+        }
+        self._metrics = {}
+        for name, family in _EXPORTED.items():
+            kind, options = makers[family.kind]
+            self._metrics[name] = kinds[kind](
+                name=f"vllm:pdxfer_{name}",
+                documentation=family.help,
+                labelnames=[*labels, *family.labels, "rank"],
+                **options,
+            )
+
+    def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
+        for name, labels, value in transfer_stats_data.get("changes", ()):
+            metric = self._metrics[name].labels(*self.per_engine_labelvalues[engine_idx], *labels)
+            method = {"counter": "inc", "gauge": "set", "histogram": "observe"}[FAMILIES[name].kind]
+            getattr(metric, method)(value)
