@@ -1,0 +1,166 @@
+"""`make vllm-check`: real vLLM servers with SmolLM2. In float32, so that tokens compare exactly.
+
+The tests share the servers, and the last ones kill them.
+"""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import requests
+from servers import Server, free_port, pdxfer_config, prompt, proxy, until, vllm
+
+pytestmark = pytest.mark.timeout(3600)
+
+BLOCK = 128
+CHUNKS = "--max-num-batched-tokens=256"
+PROMPTS = {
+    "short": "The capital of France is",
+    "chunks": prompt(700, 1),
+    "router": "A B C D. " * 40 + "The first four letters are",
+    "stored": prompt(300, 2),
+    "restarted": prompt(150, 3),
+    **{f"many-{n}": prompt(40 + 50 * n, 10 + n) for n in range(6)},
+}
+
+
+@pytest.fixture(scope="module")
+def logs(tmp_path_factory):
+    return tmp_path_factory.mktemp("logs")
+
+
+@pytest.fixture(scope="module")
+def pair(logs):
+    cache = {"host_bytes": "256MiB", "storage": f"file://{logs}/store"}
+    with (
+        vllm(logs / "prefill", pdxfer_config("kv_producer", cache=cache), CHUNKS) as prefill,
+        vllm(logs / "decode", pdxfer_config("kv_consumer")) as decode,
+    ):
+        yield prefill, decode
+
+
+@pytest.fixture(scope="module")
+def expected(logs, pair):
+    with vllm(logs / "alone") as alone:
+        alone.ready()
+        return {name: alone.complete(tokens) for name, tokens in PROMPTS.items()}
+
+
+@pytest.fixture(scope="module")
+def front(logs, pair):
+    with proxy(logs / "proxy", *(server.ready() for server in pair)) as server:
+        yield server.ready()
+
+
+@pytest.fixture(autouse=True)
+def _no_block_leaks(expected, pair, front):
+    yield
+    for server in pair:
+        server.wait_until_no_block_is_held()
+        assert server.metric("pdxfer_quarantined_blocks") == 0
+
+
+@pytest.mark.parametrize(
+    "names",
+    [["short"], ["chunks"], ["chunks"], [f"many-{n}" for n in range(6)]],
+    ids=["short", "multi-chunk", "repeated", "concurrent"],
+)
+def test_output_equals_one_servers_and_decode_computes_no_prompt(expected, pair, front, names):
+    _, decode = pair
+    computed, done = (
+        decode.computed_tokens(),
+        decode.metric("pdxfer_requests_total", outcome="done"),
+    )
+    with ThreadPoolExecutor(len(names)) as threads:
+        texts = list(threads.map(front.complete, (PROMPTS[name] for name in names)))
+    assert texts == [expected[name] for name in names]
+    # vLLM computes a prompt's last token again, for its logits.
+    assert decode.computed_tokens() - computed <= len(names)
+    assert decode.metric("pdxfer_requests_total", outcome="done") - done == len(names)
+
+
+def test_the_proxy_streams(expected, front):
+    lines = [line for line in front.post(PROMPTS["short"], stream=True).iter_lines() if line]
+    pieces = [json.loads(line[6:])["choices"][0]["text"] for line in lines[:-1]]
+    assert (len(pieces) > 1, "".join(pieces)) == (True, expected["short"])
+
+
+def test_a_disconnect_stops_decode(pair, front):
+    _, decode = pair
+    generated = decode.metric("generation_tokens_total")
+    with front.post("Count:", stream=True, max_tokens=2000) as reply:
+        next(reply.iter_lines())
+    decode.wait_until_no_block_is_held()
+    assert decode.metric("generation_tokens_total") - generated < 2000
+
+
+def test_vllm_router(logs, expected, pair):
+    prefill, decode = pair
+    computed, moved = decode.computed_tokens(), decode.metric("pdxfer_bytes_total")
+    with Server(
+        *(logs / "router", "-m", "vllm_router.launch_router", "--vllm-pd-disaggregation"),
+        *("--host=127.0.0.1", "--port=PORT", f"--prometheus-port={free_port()}"),
+        *("--prefill", prefill.url, "--decode", decode.url),
+    ) as router:
+        assert router.ready().complete(PROMPTS["router"]) == expected["router"]
+    assert decode.computed_tokens() - computed <= 1
+    assert decode.metric("pdxfer_bytes_total") > moved
+
+
+@pytest.mark.parametrize("addresses", [None, "x", [7], ["no address"]])
+def test_bad_parameters_fail_one_request(expected, pair, front, addresses):
+    params = {"do_remote_prefill": True, "transfer_id": "t", "remote_addresses": addresses}
+    assert pair[1].post("Hello", kv_transfer_params=params).status_code == 500
+    assert front.complete(PROMPTS["short"]) == expected["short"]
+
+
+def test_a_killed_prefill_leaks_nothing_and_restarts_with_its_stored_cache(expected, pair, front):
+    prefill, decode = pair
+    assert front.complete(PROMPTS["stored"]) == expected["stored"]
+
+    def is_stored():
+        front.complete("Hi")  # an idle engine reports nothing
+        saved = prefill.metric("pdxfer_cache_saved_tokens_total") // BLOCK
+        return prefill.metric("pdxfer_cache_page_events_total", event="backed_up") == saved
+
+    until(is_stored, "the backups")
+    decode.wait_until_no_block_is_held()
+    with ThreadPoolExecutor() as threads:
+        doomed = threads.submit(front.post, prompt(2000, 4))
+        until(lambda: prefill.metric("num_requests_running"), "prefill to begin")
+        until(lambda: decode.metric("kv_cache_usage_perc"), "decode to grant blocks")
+        prefill.kill()
+        assert doomed.result().status_code == 502
+    decode.wait_until_no_block_is_held()
+
+    prefill.start()
+    prefill.ready()
+    assert front.complete(PROMPTS["restarted"]) == expected["restarted"]
+    computed = prefill.computed_tokens()
+    assert requests.post(f"{decode.url}/reset_prefix_cache", timeout=60).ok
+    assert front.complete(PROMPTS["stored"]) == expected["stored"]
+    assert prefill.computed_tokens() - computed == 300 - 2 * BLOCK
+    assert prefill.metric("pdxfer_cache_hit_tokens_total", tier="storage") == 2 * BLOCK
+
+
+def test_a_reset_empties_the_stored_cache(expected, pair, front):
+    prefill, _ = pair
+    front.complete(PROMPTS["stored"])
+    prefill.wait_until_no_block_is_held()
+    computed = prefill.computed_tokens()
+    assert requests.post(f"{prefill.url}/reset_prefix_cache", timeout=60).ok
+    assert front.complete(PROMPTS["stored"]) == expected["stored"]
+    assert prefill.computed_tokens() - computed == 300
+
+
+def test_three_prefill_ranks_fill_one_decode_rank(logs, expected, pair):
+    _, decode = pair
+    assert requests.post(f"{decode.url}/reset_prefix_cache", timeout=60).ok
+    computed = decode.computed_tokens()
+    with (
+        vllm(logs / "tp3", pdxfer_config("kv_producer"), "--tensor-parallel-size=3") as prefill,
+        proxy(logs / "tp3-proxy", prefill.ready(), decode) as front,
+    ):
+        for name in ("short", "restarted"):
+            assert front.ready().complete(PROMPTS[name]) == expected[name]
+    assert decode.computed_tokens() - computed <= 2

@@ -1,0 +1,132 @@
+"""Starts real vLLM servers, proxies and routers on loopback, and talks to them."""
+
+import contextlib
+import json
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import requests
+from prometheus_client.parser import text_string_to_metric_families
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PATIENCE = 900
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_SERVER_DEV_MODE": "1",  # for /reset_prefix_cache
+    "PYTHONPATH": str(Path(__file__).parent),
+}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def until(condition, what):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, f"still waiting for {what}"
+        time.sleep(0.2)
+
+
+def prompt(tokens, seed):
+    """Token ids of words in random order, whose continuation depends on all of them."""
+    return random.Random(seed).choices(range(1000, 20000), k=tokens)
+
+
+def pdxfer_config(role, **extra):
+    return {
+        "kv_connector": "PdxferConnector",
+        "kv_connector_module_path": "pdxfer.integrations.vllm",
+        "kv_role": role,
+        "kv_connector_extra_config": extra,
+    }
+
+
+class Server(contextlib.AbstractContextManager):
+    """`arguments` follow `python`, with PORT for the port. It starts without waiting."""
+
+    def __init__(self, log, *arguments, **environment):
+        port = free_port()
+        self.url, self.log = f"http://127.0.0.1:{port}", log
+        self._command = [sys.executable, *(str(a).replace("PORT", str(port)) for a in arguments)]
+        self._environment = os.environ | ENVIRONMENT | environment
+        self.start()
+
+    def start(self):
+        with self.log.open("a") as log:
+            self._process = subprocess.Popen(
+                self._command, env=self._environment, stdout=log, stderr=log, process_group=0
+            )
+
+    def ready(self):
+        def answers():
+            assert self._process.poll() is None, self.log.read_text()[-6000:]
+            with contextlib.suppress(requests.ConnectionError):
+                return requests.get(f"{self.url}/health", timeout=PATIENCE).ok
+
+        until(answers, self.log)
+        return self
+
+    def kill(self):
+        if self._process.returncode is None:
+            os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+
+    def __exit__(self, *_):
+        self.kill()
+
+    def post(self, tokens, stream=False, **fields):
+        body = {"model": MODEL, "prompt": tokens, "temperature": 0, "max_tokens": 12, **fields}
+        body |= {"stream": stream, "ignore_eos": True}
+        url = f"{self.url}/v1/completions"
+        return requests.post(url, json=body, stream=stream, timeout=PATIENCE)
+
+    def complete(self, tokens, **fields):
+        reply = self.post(tokens, **fields)
+        assert reply.ok, reply.text
+        return reply.json()["choices"][0]["text"]
+
+    def metric(self, name, **labels):
+        text = requests.get(f"{self.url}/metrics", timeout=PATIENCE).text
+        return sum(
+            sample.value
+            for family in text_string_to_metric_families(text)
+            for sample in family.samples
+            if sample.name == f"vllm:{name}" and labels.items() <= sample.labels.items()
+        )
+
+    def computed_tokens(self):
+        return self.metric("prompt_tokens_by_source_total", source="local_compute")
+
+    def wait_until_no_block_is_held(self):
+        until(lambda: self.metric("kv_cache_usage_perc") == 0, f"the blocks of {self.log}")
+
+
+def vllm(log, transfer=None, *options, dtype="float32", **environment):
+    return Server(
+        *(log, "-m", "vllm.entrypoints.openai.api_server", "--model", MODEL, "--dtype", dtype),
+        *("--host=127.0.0.1", "--port=PORT", "--max-model-len=2304", "--enforce-eager"),
+        *("--kv-cache-memory-bytes=268435456", "--gpu-memory-utilization=0.1", *options),
+        *(("--kv-transfer-config", json.dumps(transfer)) if transfer else ()),
+        **environment,
+    )
+
+
+def proxy(log, prefill, decode):
+    return Server(
+        *(log, "-c", "import pdxfer.cli; pdxfer.cli.main()", "proxy", "--listen=127.0.0.1:PORT"),
+        *("--prefill", prefill.url, "--decode", decode.url),
+    )

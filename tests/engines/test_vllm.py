@@ -1,0 +1,344 @@
+"""The connector under vLLM's real scheduler. The rig checks every value that a request reads."""
+
+import functools
+import logging
+import random
+import socket
+import time
+
+import pytest
+import vllm
+from rig import BLOCK, HEADS, LAYERS, WIDTH, Engine, run, write_model
+from vllm.v1.request import RequestStatus
+
+import pdxfer
+
+BLOCK_BYTES = LAYERS * HEADS * BLOCK * WIDTH * 4
+DONE, ERROR = RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_ERROR
+LOADING = RequestStatus.WAITING_FOR_REMOTE_KVS
+FOR_DECODE = {"do_remote_decode": True}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(params=["sync", "async"])
+def engine(model, request):
+    """Makes engines, and checks at the end that none has lost a block."""
+    made = []
+
+    def make(role, **options):
+        made.append(Engine(model, f"kv_{role}", overlap=request.param == "async", **options))
+        return made[-1]
+
+    make.kill = lambda one: (made.remove(one), one.close())
+    yield make
+    try:
+        run(*made)
+        assert [one.held_blocks for one in made] == [0] * len(made)
+    finally:
+        for one in made:
+            one.close()
+
+
+@pytest.fixture
+def cached(engine, tmp_path):
+    return functools.partial(engine, cache={"host_bytes": "4MiB", "storage": str(tmp_path)})
+
+
+def prompt(tokens, seed=0):
+    return random.Random(seed).choices(range(1000), k=tokens)
+
+
+def prefilled(prefill, name, tokens):
+    """As a router that calls prefill first."""
+    prefill.add(name, tokens, FOR_DECODE)
+    run(prefill, until=lambda: name in prefill.replies)
+    return prefill.replies[name]
+
+
+def at_once(prefill, decode, name, tokens, **options):
+    """As `pdxfer proxy`."""
+    prefill.add(name, tokens, {"transfer_id": name, **FOR_DECODE})
+    return decode.add(name, tokens, from_prefill(prefill.addresses, name), **options)
+
+
+def from_prefill(addresses, name="t"):
+    return {"do_remote_prefill": True, "transfer_id": name, "remote_addresses": addresses}
+
+
+def moved(engine):
+    return sum(count for name, count in engine.metrics.items() if name.startswith("bytes."))
+
+
+@pytest.mark.parametrize(
+    ("prefill_shape", "decode_shape"),
+    [
+        ({}, {}),
+        ({"tp": 4}, {"tp": 2}),
+        ({"tp": 1}, {"tp": 8}),
+        ({"tp": 2, "pp": 2}, {"pp": 3}),
+        ({"kernel_block": 4}, {"kernel_block": 4, "transport": "tcp"}),
+    ],
+    ids=str,
+)
+def test_chunked_and_concurrent_prompts_arrive(engine, prefill_shape, decode_shape):
+    prefill = engine("producer", chunk=40, **prefill_shape)
+    decode = engine("consumer", **decode_shape)
+    decode.add("first", prompt(70), prefilled(prefill, "first", prompt(70)), max_tokens=3)
+    for tokens in (1, 16, 33, 100):
+        at_once(prefill, decode, f"of-{tokens}", prompt(tokens, tokens), max_tokens=3)
+    run(prefill, decode)
+    assert {request.status for request in decode.requests.values()} == {DONE}
+    assert list(decode.computed.values()) == [3] * 5
+
+
+def test_a_layer_lands_while_later_ones_are_computed(engine):
+    prefill, decode = engine("producer", chunk=32), engine("consumer")
+    request, seen = at_once(prefill, decode, "r", prompt(32)), []
+    run(decode, until=lambda: request.status == LOADING)
+
+    def wait_for_decode(layer):
+        caches = list(decode.ranks[0].caches.values())
+        run(decode, until=lambda: (caches[layer] != -1).sum() == 32 * HEADS * WIDTH)
+        seen.append([bool((cache != -1).any()) for cache in caches])
+
+    prefill.after_layer = wait_for_decode
+    run(prefill, decode)
+    assert seen == [[True, False, False], [True, True, False], [True, True, True]]
+
+
+def test_prefix_hits_on_either_side(engine):
+    prefill, decode = engine("producer"), engine("consumer")
+    for side, tokens in ((prefill, 50), (decode, 70)):
+        side.add("earlier", prompt(tokens))
+    run(prefill, decode)
+    at_once(prefill, decode, "r", prompt(100))
+    run(prefill, decode)
+    assert (prefill.computed["r"], decode.computed["r"]) == (100 - 48, 1)
+    assert moved(decode) == (7 - 4) * BLOCK_BYTES
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_a_preempted_prefill_sends_again(engine, tp):
+    prefill, decode = engine("producer", tp=tp, blocks=11, chunk=17), engine("consumer")
+    prefill.add("older", prompt(15, 1), max_tokens=70)
+    request = at_once(prefill, decode, "r", prompt(150))
+    run(decode, until=lambda: request.status == LOADING)
+    step = prefill.step
+    # Slowed down, so that decode has granted its blocks before the preemption.
+    prefill.step = lambda: (step(), time.sleep(0.05 * (not prefill.requests["r"].num_preemptions)))
+    run(prefill, decode)
+    assert prefill.requests["r"].num_preemptions
+    assert (request.status, decode.computed["r"]) == (DONE, 1)
+
+
+def test_a_preempted_decode_computes_for_itself(engine):
+    prefill, decode = engine("producer"), engine("consumer", blocks=10)
+    requests = [at_once(prefill, decode, f"r{n}", prompt(40, n), max_tokens=90) for n in (1, 2)]
+    run(decode, until=lambda: requests[1].status == LOADING)
+    run(prefill, until=lambda: len(prefill.replies) == 2)
+    run(prefill, decode)
+    assert sum(request.num_preemptions for request in requests)
+    assert [request.status for request in requests] == [DONE, DONE]
+
+
+@pytest.mark.parametrize(("policy", "status"), [("fail", ERROR), ("recompute", DONE)])
+@pytest.mark.parametrize("fate", ["aborted in the queue", "aborted midway", "killed"])
+def test_a_failed_transfer_follows_vllms_policy(engine, fate, policy, status):
+    prefill, decode = engine("producer", chunk=32), engine("consumer", tp=2, policy=policy)
+    at_once(prefill, decode, "earlier", prompt(5, 1))
+    run(prefill, decode)
+    request = at_once(prefill, decode, "r", prompt(100))
+    run(decode, until=lambda: request.status == LOADING)
+    if fate != "aborted in the queue":
+        cache = next(iter(decode.ranks[0].caches.values()))
+        before = cache.clone()
+        prefill.step()
+        run(decode, until=lambda: not cache.equal(before))
+    if fate == "killed":
+        engine.kill(prefill)
+    else:
+        prefill.abort("r")
+        run(prefill)
+    run(decode)
+    assert (request.status, decode.computed["r"]) == (status, 100 if status == DONE else 0)
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+def test_an_abort_on_decode_frees_prefill_before_its_lease_ends(engine, steps):
+    prefill, decode = engine("producer", lease=3600), engine("consumer")
+    decode.add("r", prompt(50), prefilled(prefill, "r", prompt(50)))
+    assert prefill.held_blocks == 4
+    for _ in range(steps):
+        decode.step()
+    decode.abort("r")
+    run(prefill, decode)
+    assert (prefill.held_blocks, decode.held_blocks) == (0, 0)
+
+
+def test_blocks_are_freed_if_decode_never_comes(engine):
+    prefill, decode = engine("producer", lease=0.2), engine("consumer", timeout=1)
+    params = prefilled(prefill, "r", prompt(50))
+    run(prefill)
+    assert (prefill.held_blocks, prefill.metrics["requests.prefill.Timeout.none"]) == (0, 1)
+    late = decode.add("r", prompt(50), params)
+    run(decode)
+    assert late.status == ERROR
+
+
+def test_decode_renews_the_lease_while_the_request_queues(engine):
+    prefill, decode = engine("producer", lease=1.5), engine("consumer", lease=0.4, blocks=8)
+    decode.add("hog", prompt(100, 1), max_tokens=5)
+    decode.step()
+    request = decode.add("r", prompt(50), prefilled(prefill, "r", prompt(50)))
+    decode.step()
+    over = time.monotonic() + 4
+    run(prefill, until=lambda: time.monotonic() > over)
+    assert (request.status, prefill.held_blocks) == (RequestStatus.WAITING, 4)
+    run(prefill, decode)
+    assert (request.status, decode.computed["r"]) == (DONE, 1)
+
+
+def test_samples_of_one_prompt_share_a_transfer(engine):
+    prefill, decode = engine("producer"), engine("consumer")
+    params = prefilled(prefill, "r", prompt(50))
+    for sample in "abc":
+        decode.add(sample, prompt(50), params, max_tokens=2)
+    run(prefill, decode)
+    assert decode.computed == {"a": 2, "b": 3, "c": 3}
+
+
+@pytest.mark.parametrize("other", [{"tokens": prompt(50, 1)}, {"cache_salt": "theirs"}])
+def test_no_transfer_id_brings_another_prompts_kv(engine, other):
+    prefill = engine("producer", lease=1)
+    decode = engine("consumer", prefill_timeout=0.5, policy="recompute")
+    params = prefilled(prefill, "r", prompt(50))
+    forged = from_prefill(prefill.addresses, params["transfer_id"])
+    for name, given in (("honest", params), ("forged", forged)):
+        decode.add(name, **{"tokens": prompt(50)} | other, params=given)
+        run(decode)
+        assert decode.scheduler.reset_prefix_cache()
+    assert (decode.computed, moved(decode)) == ({"honest": 50, "forged": 50}, 0)
+
+
+def test_malformed_parameters_end_nothing_but_their_request(engine):
+    both = engine("both", policy="recompute", lease=0.2, timeout=0.5, prefill_timeout=0.5)
+    odd = [
+        None,
+        7,
+        -1.5,
+        True,
+        "",
+        "x" * 5000,
+        "\ud800",
+        "a\nb",
+        [],
+        [[]],
+        {},
+        {"a": 1},
+        ["a"] * 999,
+    ]
+    cases = [*odd, *({"do_remote_decode": True, "transfer_id": value} for value in odd)]
+    for field in ("transfer_id", "remote_addresses", "remote_prompt"):
+        cases += [from_prefill(both.addresses) | {field: value} for value in odd]
+    cases += [from_prefill([value]) for value in odd] + [from_prefill(both.addresses * 2)]
+    requests = [both.add(f"r{at}", prompt(20, at), params) for at, params in enumerate(cases)]
+    run(both)
+    assert {request.status for request in requests} == {DONE}
+
+
+@pytest.mark.parametrize("allow", [[], ["127.0.0.2"], ["localhost"], ["127.0.0.1:1"]], ids=str)
+def test_an_address_is_dialled_only_if_allowed(engine, allow, caplog):
+    decode = engine("consumer", allow=allow)
+    with socket.create_server(("127.0.0.1", 0)) as bystander:
+        request = decode.add(
+            "r", prompt(20), from_prefill([f"127.0.0.1:{bystander.getsockname()[1]}"])
+        )
+        run(decode)
+        bystander.settimeout(0.2)
+        with pytest.raises(TimeoutError):
+            bystander.accept()
+    assert request.status == ERROR
+    assert "Request 'r' has bad kv_transfer_params" in caplog.text
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_a_prefix_survives_eviction_and_a_restart(engine, cached, tp):
+    single = cached("both", tp=tp, blocks=22)
+    for name, tokens in (("first", prompt(300)), ("other", prompt(330, 1)), ("again", prompt(300))):
+        single.add(name, tokens)
+        run(single)
+    assert single.computed["again"] == 300 - 288
+    engine.kill(single)
+    restarted = cached("both", tp=tp)
+    restarted.add("salted", prompt(300), cache_salt="another tenant")
+    restarted.add("r", prompt(300))
+    run(restarted)
+    assert restarted.computed == {"salted": 300, "r": 300 - 288}
+    assert restarted.metrics["cache_hit_tokens.storage"] == 288 * tp
+
+
+def test_both_roles_load_what_they_have(engine, cached):
+    prefill, decode = cached("producer"), cached("consumer")
+    turn = at_once(prefill, decode, "turn 1", prompt(280), max_tokens=30)
+    run(prefill, decode)
+    for side in (prefill, decode):
+        engine.kill(side)
+    prefill, decode = cached("producer"), cached("consumer")
+    at_once(prefill, decode, "turn 2", [*turn.all_token_ids, *prompt(20, 1)])
+    run(prefill, decode)
+    assert (prefill.computed["turn 2"], decode.computed["turn 2"]) == (330 - 304, 1)
+    assert moved(decode) == 2 * BLOCK_BYTES
+
+
+@pytest.mark.parametrize("reset_connector", [False, True])
+def test_a_reset_invalidates_the_cache(engine, cached, reset_connector):
+    single = cached("both")
+    for seed in (0, 1):
+        single.add(f"before {seed}", prompt(300, seed))
+    run(single)
+    assert single.scheduler.reset_prefix_cache(reset_connector=reset_connector)
+    single.add("after", prompt(300))
+    run(single)
+    engine.kill(single)
+    restarted = cached("both")
+    restarted.add("after", prompt(300, 1))
+    run(restarted)
+    assert (single.computed["after"], restarted.computed["after"]) == (300, 300)
+
+
+def test_a_hit_that_is_gone_when_the_blocks_come_is_a_miss(engine):
+    single = engine("both", blocks=12, cache={"host_bytes": 12 * BLOCK_BYTES})
+    single.add("first", prompt(100))
+    run(single)
+    hog = single.add("hog", prompt(170, 1), max_tokens=5)
+    run(single, until=lambda: hog.num_output_tokens)
+    request = single.add("r", prompt(100))
+    for _ in range(3):  # it is looked up, and then waits for blocks until the hog is saved
+        single.step()
+        time.sleep(0.2)
+    run(single)
+    assert single.metrics["cache_missed_tokens"] > 0
+    assert (request.status, single.computed["r"]) == (DONE, 100)
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [{"lisen": "x"}, {"allow": ["a b"]}, {"lease": "long"}, {"cache": {"size": 1}}],
+    ids=str,
+)
+def test_a_bad_setting_is_named(engine, extra):
+    with pytest.raises(pdxfer.InvalidArgument, match=next(iter(extra))):
+        engine("both", **extra)
+
+
+def test_an_unknown_version_warns(engine, monkeypatch, caplog):
+    caplog.set_level(logging.WARNING)
+    engine("consumer")
+    assert "tried on" not in caplog.text
+    monkeypatch.setattr(vllm, "__version__", "0.99.0")
+    engine("consumer")
+    assert "This is vLLM 0.99.0" in caplog.text
