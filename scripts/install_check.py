@@ -34,7 +34,8 @@ def check(way: str, python: str, folder: Path) -> None:
     pip = folder / "venv/bin/pip"
     if way == "git":
         commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=CHECKOUT, text=True)
-        source = f"git+{CHECKOUT.as_uri()}@{commit.strip()}"
+        # Older releases of pip refuse `name @ URL` unless the URL has a host.
+        source = f"git+{CHECKOUT.as_uri().replace('://', '://localhost')}@{commit.strip()}"
     else:
         # From a clone, so that no stale or uncommitted file can make up for a missing one.
         run("git", "-c", "advice.detachedHead=false", "clone", "--quiet", CHECKOUT, "clone")
@@ -44,8 +45,8 @@ def check(way: str, python: str, folder: Path) -> None:
             run(sys.executable, "-m", "build", "--quiet", "--sdist", "--outdir", "dist", "clone")
         (built,) = (folder / "dist").iterdir()
         source = built.as_uri()
-    constraints = CHECKOUT / "constraints.txt"
-    run(pip, "install", "--quiet", "--constraint", constraints, f"pdxfer[demo] @ {source}")
+    options = "--quiet", "--no-compile", "--constraint", CHECKOUT / "constraints.txt"
+    run(pip, "install", *options, f"pdxfer[demo] @ {source}")
     if list(folder.glob("venv/lib/*/site-packages/pdxfer/_cuda.*.so")):
         sys.exit(f"The {way} install found an nvcc, so it does not show that none is needed.")
     run(folder / "venv/bin/pdxfer", "demo", "--model", "tiny", "--max-new-tokens", 16)
