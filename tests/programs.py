@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -20,6 +21,8 @@ def started(*command, **environment):
         text=True,
         env=os.environ | {"OMP_NUM_THREADS": "1"} | environment,
         process_group=0,
+        # A background job of a script ignores Ctrl-C, and would pass that on.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         try:
             yield process
