@@ -151,12 +151,10 @@ class _Blocks:
 
     def check_states(self, title: str, layer: int, states: Pair) -> None:
         """A model's code may cache something other than its configuration suggests."""
-
-        def rows(pair: Pair, head_axis: int) -> list[tuple[Any, ...]]:
-            return [(*part.shape[head_axis::2][:1], *part.shape[3:], part.dtype) for part in pair]
-
-        wanted = rows(self._views[layer], 2) if layer < len(self._views) else "nothing"
-        if (found := rows(states, 1)) != wanted:
+        views = self._views[layer] if layer < len(self._views) else ()
+        wanted = [(*view.shape[2:], view.dtype) for view in views]
+        found = [(*part.transpose(1, 2).shape[2:], part.dtype) for part in states]
+        if found != wanted:
             raise Unsupported(
                 f"{title} cannot be resumed exactly: layer {layer} caches the heads, widths and "
                 f"dtypes {found}, and the spec says {wanted}."
