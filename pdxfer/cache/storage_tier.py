@@ -30,8 +30,6 @@ T = TypeVar("T")
 
 # After an error the back end is left alone for this long, so that a backlog fails at once.
 _REST_SECONDS = 1.0
-# A second batch keeps the device busy while the first one ends.
-_BATCHES_IN_FLIGHT = 2
 
 
 class StorageTier:
@@ -52,8 +50,8 @@ class StorageTier:
         self._write_back, self._batch_pages = write_back, batch_pages
         self._threshold_pages, self._timeout = threshold_pages, timeout
         self._askers = Workers("ask", 4)
-        self._readers = Workers("prefetch", _BATCHES_IN_FLIGHT)
-        self._writers = Workers("backup", _BATCHES_IN_FLIGHT)
+        self._readers = Workers("prefetch", storage.batches_in_flight)
+        self._writers = Workers("backup", storage.batches_in_flight)
         self._lock = threading.Lock()
         self._fetching: dict[bytes, Future[None]] = {}
         self._calls_began: dict[int, float] = {}
@@ -106,8 +104,12 @@ class StorageTier:
                 self._add("lost_pages", len(keys))
 
         def write() -> None:
-            with lease:
-                self._write(keys)
+            try:
+                with lease:
+                    self._write(keys)
+            except Timeout as error:  # of a shared index
+                self._add("lost_pages", len(keys))
+                log.warning("A backup was lost: %s", error)
 
         self._writers.submit(write).add_done_callback(end)
 

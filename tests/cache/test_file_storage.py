@@ -109,6 +109,13 @@ def test_a_newer_format_is_refused_by_name(tmp_path):
         open_cache(blank_pool(), tmp_path)
 
 
+@pytest.mark.parametrize("make", [os.mkfifo, Path.touch, lambda path: path.write_text("[" * 9999)])
+def test_a_marker_that_cannot_be_read_is_named(make, tmp_path):
+    make(tmp_path / "pdxfer.json")
+    with pytest.raises(pdxfer.StorageError, match=r"pdxfer\.json cannot be read"):
+        open_storage(tmp_path)
+
+
 def test_a_folder_that_cannot_be_made_is_refused(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(pdxfer.StorageError, match="Not a directory"):

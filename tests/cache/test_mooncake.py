@@ -36,6 +36,7 @@ from pdxfer import Shard
 from pdxfer.cache.hashing import page_keys
 from pdxfer.cache.storage import open_storage
 from pdxfer.cache.storage.mooncake import MooncakeStorage
+from pdxfer.cli.measure.cache import Bench, Workload
 
 A, B = prompt(64), prompt(64, seed=1)
 HASHES = [key.hex() for key in page_keys(A, 16)]
@@ -248,6 +249,12 @@ class TestInside:
             assert [row[1:] for row in storage.usage()] == [("other", 8, 64 * 1536)]
             assert storage.clear() == 8
         assert cluster.raw.remove_all(True) == 1
+
+    def test_the_benchmark_runs_beside_the_bare_client_and_leaves_nothing(self, url, cluster):
+        bench = Bench(Workload(operations=2, tokens=128, layers=2, runs=1))
+        bench.storage("layer_first", url)
+        assert [list(speed.ratios) for speed in bench.speeds()] == [["Mooncake's client"]] * 2
+        assert cluster.raw.remove_all(True) == 0
 
     def test_a_killed_master_gives_misses_until_it_is_back(self):
         ports = free_port(), free_port()

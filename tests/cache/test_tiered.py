@@ -80,7 +80,7 @@ def test_keys_equal_hashlibs_at_every_length():
 
 
 async def test_save_flush_lookup_load(tmp_path):
-    tokens = prompt(300)
+    tokens, threads = prompt(300), set(threading.enumerate())
     pool, ids = computed_pool(tokens)
     async with TieredCache(pool, host_bytes="8MiB", storage=f"file://{tmp_path}") as cache:
         assert await cache.save(tokens, ids, adapter=None, salt=None) == 288
@@ -93,7 +93,7 @@ async def test_save_flush_lookup_load(tmp_path):
         assert await cache.load(tokens[:100] + prompt(60, seed=9), ids) == 96
         stats = cache.stats()
     assert [stats[f"{n}_tokens"] for n in ("storage_hit", "host_hit", "missed")] == [288, 96, 64]
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("pdxfer")]
+    eventually(lambda: set(threading.enumerate()) <= threads)
     with pytest.raises(pdxfer.InvalidState):
         cache.lookup(tokens)
 

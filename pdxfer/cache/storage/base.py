@@ -113,6 +113,9 @@ class Storage(ABC):
     allocator: Callable[[int], torch.Tensor] | None = None
     """Set by a back end that reaches only memory of its own. That must last until `close`."""
 
+    batches_in_flight = 1
+    """How many `put`s, and as many `get`s, the cache runs at once."""
+
     def __enter__(self) -> Self:
         return self
 

@@ -46,6 +46,7 @@ class _File(NamedTuple):
 
 class FileStorage(Storage):
     _OPTIONS: tuple[str, ...] = ("max_bytes", "depth", "direct")
+    batches_in_flight = 2  # the second keeps the disk busy while the first one ends
 
     def __init__(self, url: StorageUrl) -> None:
         url.allow(*self._OPTIONS)

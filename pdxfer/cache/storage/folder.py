@@ -173,6 +173,8 @@ class Folder:
 
 def _read_json(path: Path) -> dict[str, Any]:
     try:
+        if not path.is_file():  # opening a pipe would wait for ever
+            return {}
         with path.open("rb") as file:
             content = json.loads(file.read(1 << 16))
     except (OSError, ValueError, RecursionError):
