@@ -196,6 +196,7 @@ class Channel:
         except zmq.ZMQError as error:
             raise Overloaded(f"There is no socket to spare for {address}: {error}.") from None
         socket.ipv6 = address.is_ipv6
+        socket.linger = _LINGER_MS  # also for a connection that libzmq ends by itself
         socket.maxmsgsize = MAX_MESSAGE_BYTES
         socket.sndhwm = socket.rcvhwm = _QUEUED_FRAMES
         # Silence is noticed after at most one interval and one timeout.
