@@ -1,0 +1,63 @@
+"""The lanes under test, and the processes of one test."""
+
+import os
+
+from safety.ranks import SPEC, DecodeRank, PrefillRank
+from safety.remote import Remote
+
+if os.getenv("PDXFER_TEST_RDMA"):  # set by `make rdma-check`
+    LANES = {f"rdma-{lane}": {"transport": "rdma", "lane": lane} for lane in ("put", "packed")}
+    LARGE, SHORT_PEER_TIMEOUT = 1024, 20
+else:
+    LANES = {lane: {"lane": lane} for lane in ("mapped", "put", "packed")}
+    LANES |= {f"tcp-{lane}": {"transport": "tcp", "lane": lane} for lane in ("put", "packed")}
+    # 26 MB, which is more than a link ever has in flight.
+    LARGE, SHORT_PEER_TIMEOUT = 6144, 3
+SMALL = 40
+LARGE_POOL = SPEC.blocks_for(LARGE) + 32
+
+
+class Cluster:
+    def __init__(self, lane=None):
+        self.options = LANES[lane] if lane else {}
+        self.lane = self.options.get("lane", "mapped")
+        self.one_sided = self.lane != "packed"
+        self.is_network = "transport" in self.options
+        self._remotes = []
+
+    def spawn(self, kind, **arguments):
+        self._remotes.append(Remote(kind, **arguments))
+        return self._remotes[-1]
+
+    def start(self, kind, blocks=64, shard=None, spec=SPEC, **options):
+        rank = self.spawn(kind, blocks=blocks, shard=shard, spec=spec)
+        rank.start_role(**self.options | options)
+        return rank
+
+    def prefill(self, blocks=64, **options):
+        return self.start(PrefillRank, blocks, **options)
+
+    def decode(self, blocks=64, **options):
+        return self.start(DecodeRank, blocks, **options)
+
+    def check_usable(self, prefill, decode):
+        """A new request works, on the lane under test. Nothing was written late, or has leaked."""
+        decode.expect("afterwards", SMALL)
+        assert prefill.send("afterwards", SMALL, decode.address()) == {self.lane}
+        decode.receive("afterwards")
+        decode.audit()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        try:
+            for remote in self._remotes:
+                if remote.is_alive:
+                    remote.resume()
+                    assert not remote.bugs()
+                else:
+                    assert remote.exit_code == -9, "a process died, and was not killed"
+        finally:
+            for remote in self._remotes:
+                remote.kill()

@@ -1,0 +1,17 @@
+import pytest
+
+from safety.cluster import LANES, Cluster
+
+
+@pytest.fixture(params=LANES)
+def cluster(request):
+    """Runs the test once on each lane."""
+    with Cluster(request.param) as made:
+        yield made
+
+
+@pytest.fixture
+def plain_cluster():
+    """For what happens before any lane is chosen."""
+    with Cluster() as made:
+        yield made

@@ -1,0 +1,117 @@
+"""An object in a process of its own, which a test can call, pause and kill."""
+
+import asyncio
+import contextlib
+import inspect
+import itertools
+import multiprocessing
+import os
+import signal
+import time
+import traceback
+from functools import partial
+
+import psutil
+
+DEADLINE = 600 if os.getenv("PDXFER_TEST_RDMA") else 60
+"""For what must happen at once. Only a test that is failing waits this long."""
+
+# Each process is a fork of one that has imported torch, which makes it a matter of milliseconds.
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["pytest", "pdxfer.prefill.role", "pdxfer.decode.role"])
+
+
+def eventually(condition, what):
+    deadline = time.monotonic() + DEADLINE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"never happened: {what}"
+        time.sleep(0.01)
+    return value
+
+
+class Remote:
+    """`remote.method(...)` waits for the answer. `remote.begin("method", ...)` returns a function
+    that does."""
+
+    def __init__(self, kind, **arguments):
+        self._pipe, theirs = _context.Pipe()
+        self._process = _context.Process(target=_serve, args=(theirs, kind, arguments), daemon=True)
+        self._process.start()
+        theirs.close()
+        self.pid = self._process.pid
+        self._numbers, self._answers = itertools.count(), {}
+
+    def __getattr__(self, method):
+        if method.startswith("_"):
+            raise AttributeError(method)
+        return lambda *args, **kwargs: self.begin(method, *args, **kwargs)()
+
+    def begin(self, method, *args, **kwargs):
+        number = next(self._numbers)
+        self._pipe.send((number, method, args, kwargs))
+        return partial(self._answer, number, method)
+
+    @property
+    def is_alive(self):
+        return self._process.is_alive()
+
+    @property
+    def exit_code(self):
+        self._process.join(DEADLINE)
+        return self._process.exitcode
+
+    def pause(self):
+        os.kill(self.pid, signal.SIGSTOP)
+        self.wait_until_paused()
+
+    def wait_until_paused(self):
+        def all_stopped():
+            with contextlib.suppress(psutil.NoSuchProcess):  # a thread has just ended
+                threads = (psutil.Process(one.id) for one in psutil.Process(self.pid).threads())
+                return all(thread.status() == psutil.STATUS_STOPPED for thread in threads)
+
+        eventually(all_stopped, "the process stops")
+
+    def resume(self):
+        os.kill(self.pid, signal.SIGCONT)
+
+    def kill(self):
+        self._process.kill()
+        self._process.join()
+        self._pipe.close()
+
+    def _answer(self, number, method, deadline=DEADLINE):
+        while number not in self._answers:
+            assert self._pipe.poll(deadline), f"{method}() hangs"
+            answered, *answer = self._pipe.recv()
+            self._answers[answered] = answer
+        value, trace = self._answers.pop(number)
+        if trace:
+            value.add_note(trace)
+            raise value
+        return value
+
+
+def _serve(pipe, kind, arguments):
+    async def answer(target, number, method, args, kwargs):
+        try:
+            value = getattr(target, method)(*args, **kwargs)
+            pipe.send((number, await value if inspect.isawaitable(value) else value, None))
+        except (Exception, asyncio.CancelledError) as error:
+            pipe.send((number, error, traceback.format_exc()))
+
+    async def main():
+        target, calls = kind(**arguments), set()
+
+        def read():
+            try:
+                call = asyncio.create_task(answer(target, *pipe.recv()))
+            except (EOFError, ConnectionError):
+                os._exit(1)  # the test has gone
+            calls.add(call)
+            call.add_done_callback(calls.discard)
+
+        asyncio.get_running_loop().add_reader(pipe, read)
+        await asyncio.Event().wait()
+
+    asyncio.run(main())
