@@ -94,7 +94,10 @@ class Line:
                 self._reader.socket.send(self._routing_id, _NOBLOCK | _MORE)
             self._reader.socket.send(frame, _NOBLOCK)
         except zmq.Again:
-            self._lose(Overloaded, f"has left {_QUEUED_FRAMES} messages unread.")
+            if self._monitor:  # a dialler gets the same error once libzmq has given up on the peer
+                self._monitor.read()
+            if self.is_open:
+                self._lose(Overloaded, f"has left {_QUEUED_FRAMES} messages unread.")
         except zmq.ZMQError:
             self._lose(PeerLost, "has gone, or stopped answering.")
         self._reader.look_again()
