@@ -1,11 +1,9 @@
 """The lanes under test, and the processes of one test."""
 
-import os
-
 from safety.ranks import SPEC, DecodeRank, PrefillRank
-from safety.remote import Remote
+from safety.remote import OVER_RDMA, Remote
 
-if os.getenv("PDXFER_TEST_RDMA"):  # set by `make rdma-check`
+if OVER_RDMA:
     LANES = {f"rdma-{lane}": {"transport": "rdma", "lane": lane} for lane in ("put", "packed")}
     LARGE, SHORT_PEER_TIMEOUT = 1024, 20
 else:

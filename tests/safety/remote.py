@@ -13,11 +13,13 @@ from functools import partial
 
 import psutil
 
-DEADLINE = 600 if os.getenv("PDXFER_TEST_RDMA") else 60
+OVER_RDMA = bool(os.getenv("PDXFER_TEST_RDMA"))  # set by `make rdma-check`
+DEADLINE = 600 if OVER_RDMA else 60
 """For what must happen at once. Only a test that is failing waits this long."""
 
 # Each process is a fork of one that has imported torch, which makes it a matter of milliseconds.
-_context = multiprocessing.get_context("forkserver")
+# Under QEMU the import takes a minute, and pytest itself, which has no threads there, can serve.
+_context = multiprocessing.get_context("fork" if OVER_RDMA else "forkserver")
 _context.set_forkserver_preload(["pytest", "pdxfer.prefill.role", "pdxfer.decode.role"])
 
 
