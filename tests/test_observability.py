@@ -3,10 +3,10 @@
 import asyncio
 import json
 import logging
-import subprocess
-import sys
+import re
 
 import pytest
+from programs import PDXFER, run
 from prometheus_client import CollectorRegistry, generate_latest
 
 import pdxfer
@@ -109,9 +109,20 @@ def test_a_trace_never_replaces_another_file(tmp_path, name):
 def test_the_benchmark_traces_both_processes(tmp_path):
     path = tmp_path / "trace.json"
     path.write_text("an earlier run")
-    command = [sys.executable, "-c", "import pdxfer.cli as c; c.main()", "bench", "--trace", path]
-    subprocess.run([*command, "--workload=gqa", "--runs=1", "--layers=2"], check=True)
+    status, output = run(
+        PDXFER, "bench", "--workload=gqa", "--runs=1", "--layers=2", "--trace", path
+    )
+    assert status == 0, output
     events = json.loads(path.read_text())["traceEvents"]
     names = [event["args"]["name"] for event in events if event["name"] == "process_name"]
     assert len({name.rpartition("pid")[2] for name in names}) == 2
     assert {span.layer for span in read_spans(path) if span.track == "decode transfer"} == {0, 1}
+
+
+def test_the_demo_traces_both_processes_and_draws_it(tmp_path):
+    path = tmp_path / "trace.json"
+    status, output = run(PDXFER, "demo", "--model=tiny", "--trace", path)
+    assert status == 0, output
+    tracks = {span.track for span in read_spans(path)}
+    assert tracks >= {"prefill compute", "prefill transfer", "decode transfer"}
+    assert re.search("Prefill computes +█.*▒.*\nPrefill sends .*[█▒].*\nDecode has .*█", output)

@@ -3,9 +3,11 @@
 import contextlib
 import secrets
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich.console import Console
 
 from pdxfer.cache.pool import _usable_device
 from pdxfer.cache.shard import Shard
@@ -32,14 +34,20 @@ def demo(
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
     transport: Annotated[str, typer.Option(help="auto, tcp or rdma.")] = "auto",
     lane: Annotated[str, typer.Option(help="auto, mapped, put or packed.")] = "auto",
+    trace: Annotated[Path | None, typer.Option(help="Write a timeline, and draw it.")] = None,
 ) -> None:
     """Prefill a model in one process, decode it in another, and check the answer."""
-    from pdxfer.transport.options import Options  # loads UCX, which other commands do without
+    # These load UCX, which other commands do without.
+    from pdxfer.cli.demo.timeline import draw
+    from pdxfer.transport.options import Options
+    from pdxfer.transport.trace import read_spans, start_afresh
 
-    options = Options(transport=transport, lane=lane)  # type: ignore[arg-type]
+    options = Options(transport=transport, lane=lane, trace=trace)  # type: ignore[arg-type]
     _usable_device(device)
     if storage is not None:
         open_storage(storage).close()  # a bad URL is refused before the model loads
+    if trace:
+        start_afresh(trace)
     cached = turns > 1 or storage is not None
     # The children start first, so that all three processes import transformers at once.
     with (
@@ -50,8 +58,12 @@ def demo(
         from pdxfer.cli.demo.conductor import Conductor
 
         conductor = Conductor(prefill, decode, model, device, cache)
-        if not conductor.converse(prompt, turns, max_new_tokens, options):
-            raise typer.Exit(1)
+        agrees = conductor.converse(prompt, turns, max_new_tokens, options)
+    if trace and (spans := read_spans(trace)):  # the children wrote it as they ended
+        Console().print("", draw(spans))
+        print(f"Open {trace} at https://ui.perfetto.dev for each layer's times.")
+    if not agrees:
+        raise typer.Exit(1)
 
 
 @contextlib.contextmanager

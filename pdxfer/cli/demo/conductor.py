@@ -85,6 +85,7 @@ class Conductor:
             device=self._device,
             transport=options.transport,
             lane=options.lane,
+            trace=str(options.trace) if options.trace else None,
             most_tokens=most_tokens,
             cache=self._cache,
         )

@@ -17,6 +17,7 @@ class Settings(BaseModel):
     device: str
     transport: Transport
     lane: LaneChoice
+    trace: str | None
     most_tokens: int
     cache: CacheSettings | None
 

@@ -54,7 +54,10 @@ def set_up(settings: Settings) -> tuple[Any, KVPool, RoleOptions]:
     spec = spec_of(model)
     pool = KVPool(spec, spec.blocks_for(settings.most_tokens), device=settings.device)
     options = RoleOptions(
-        transport=settings.transport, lane=settings.lane, timeout=_PATIENCE_SECONDS
+        transport=settings.transport,
+        lane=settings.lane,
+        timeout=_PATIENCE_SECONDS,
+        trace=settings.trace,
     )
     return model, pool, options
 
