@@ -13,6 +13,7 @@ from servers import Server, free_port, pdxfer_config, prompt, proxy, until, vllm
 pytestmark = pytest.mark.timeout(3600)
 
 BLOCK = 128
+ALL_BLOCKS = 44  # of 45 that fit, as vLLM keeps one for padding
 CHUNKS = "--max-num-batched-tokens=256"
 PROMPTS = {
     "short": "The capital of France is",
@@ -58,6 +59,7 @@ def _no_block_leaks(expected, pair, front):
     for server in pair:
         server.wait_until_no_block_is_held()
         assert server.metric("pdxfer_quarantined_blocks") == 0
+        assert server.metric("pdxfer_free_blocks") == ALL_BLOCKS
 
 
 @pytest.mark.parametrize(
@@ -114,16 +116,14 @@ def test_bad_parameters_fail_one_request(expected, pair, front, addresses):
     assert front.complete(PROMPTS["short"]) == expected["short"]
 
 
-def test_a_killed_prefill_leaks_nothing_and_restarts_with_its_stored_cache(expected, pair, front):
+def test_a_killed_prefill_leaks_nothing_and_restarts_with_its_stored_cache(
+    logs, expected, pair, front
+):
     prefill, decode = pair
     assert front.complete(PROMPTS["stored"]) == expected["stored"]
-
-    def is_stored():
-        front.complete("Hi")  # an idle engine reports nothing
-        saved = prefill.metric("pdxfer_cache_saved_tokens_total") // BLOCK
-        return prefill.metric("pdxfer_cache_page_events_total", event="backed_up") == saved
-
-    until(is_stored, "the backups")
+    prefill.wait_until_no_block_is_held()  # so it is saved, and counted
+    pages = prefill.metric("pdxfer_cache_saved_tokens_total") // BLOCK
+    until(lambda: len(list(logs.rglob("*.page"))) == pages, "the backups")
     decode.wait_until_no_block_is_held()
     with ThreadPoolExecutor() as threads:
         doomed = threads.submit(front.post, prompt(2000, 4))

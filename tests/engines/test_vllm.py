@@ -202,6 +202,20 @@ def test_decode_renews_the_lease_while_the_request_queues(engine):
     assert (request.status, decode.computed["r"]) == (DONE, 1)
 
 
+def test_decode_may_be_asked_again_before_it_hears_of_the_abort(engine):
+    wrong, prefill, decode = engine("producer"), engine("producer"), engine("consumer")
+    at_once(wrong, decode, "earlier", prompt(5, 1))
+    run(wrong, decode)
+    stale = decode.add("stale", prompt(50), from_prefill(wrong.addresses, "r"))
+    run(decode, until=lambda: stale.status == LOADING)
+    request = at_once(prefill, decode, "r", prompt(50))
+    soon = time.monotonic() + 0.5
+    run(prefill, decode, until=lambda: time.monotonic() > soon)
+    decode.abort("stale")
+    run(prefill, decode)
+    assert (request.status, decode.computed["r"]) == (DONE, 1)
+
+
 def test_samples_of_one_prompt_share_a_transfer(engine):
     prefill, decode = engine("producer"), engine("consumer")
     params = prefilled(prefill, "r", prompt(50))
@@ -292,6 +306,19 @@ def test_both_roles_load_what_they_have(engine, cached):
     run(prefill, decode)
     assert (prefill.computed["turn 2"], decode.computed["turn 2"]) == (330 - 304, 1)
     assert moved(decode) == 2 * BLOCK_BYTES
+
+
+def test_blocks_that_were_only_promised_are_not_saved(engine, cached):
+    prefill, decode = engine("producer"), cached("consumer")
+    decode.add("busy", prompt(5, 1), max_tokens=9)
+    run(decode, until=lambda: decode.computed["busy"])
+    decode.add("gone", prompt(100), from_prefill(prefill.addresses))
+    step = decode.scheduler.schedule
+    decode.scheduler.schedule = lambda: (step(), decode.abort("gone"))[0]
+    run(decode)
+    decode.add("r", prompt(100))
+    run(decode)
+    assert decode.computed["r"] == 100
 
 
 @pytest.mark.parametrize("reset_connector", [False, True])

@@ -4,19 +4,21 @@ import asyncio
 import contextlib
 import enum
 import logging
+import time
 from concurrent.futures import Future
 from typing import Any
 
 from pdxfer.cache.pending import Load
 from pdxfer.decode.incoming import Incoming
 from pdxfer.decode.role import Decode
-from pdxfer.errors import Aborted, PdxferError, Quarantined
+from pdxfer.errors import Aborted, InvalidState, PdxferError, Quarantined
 from pdxfer.integrations.vllm.metrics import Meter
 from pdxfer.integrations.vllm.orders import PREEMPTED, Fill, Ticket
 
 log = logging.getLogger(__name__)
 
 _RENEWALS_IN_A_LEASE = 4
+_RETRY_SECONDS = 0.01
 
 
 class Outcome(enum.Enum):
@@ -93,7 +95,7 @@ class Remote:
         # A prefill that is not there at all deserves less patience than one that is computing.
         await self._decode.connect(self._ticket.sources)
         while True:
-            incoming = self._expect(block_ids, cached_tokens)
+            incoming = await self._expect_in_turn(block_ids, cached_tokens)
             try:
                 await incoming.done(self._ticket.patience)
                 return self._meter.observe("decode", incoming.stats)
@@ -113,6 +115,17 @@ class Remote:
                 await incoming.release()
             except Quarantined as error:
                 log.warning("%s", error)
+
+    async def _expect_in_turn(self, block_ids: list[int], cached_tokens: int) -> Incoming:
+        """A router that asks again may be heard before its first request's abort is."""
+        deadline = time.monotonic() + self._ticket.patience
+        while True:
+            try:
+                return self._expect(block_ids, cached_tokens)
+            except InvalidState:
+                if time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(_RETRY_SECONDS)
 
     def _expect(self, block_ids: list[int], cached_tokens: int) -> Incoming:
         ticket = self._ticket

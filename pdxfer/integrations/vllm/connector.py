@@ -153,6 +153,8 @@ class PdxferConnector(KVConnectorBase_V1):
         return self._worker.take_reports() if self._worker else None
 
     def get_kv_connector_stats(self) -> Stats | None:
+        if self.role is KVConnectorRole.SCHEDULER:
+            return self._scheduler.take_stats()
         return self._worker.meter.take() if self._worker else None
 
     def shutdown(self) -> None:

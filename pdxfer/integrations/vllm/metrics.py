@@ -18,8 +18,6 @@ Change = tuple[str, tuple[str, ...], float]
 """A family, its labels and then the rank, and a counter's rise, a gauge's level or one wait."""
 
 _READ_EVERY_SECONDS = 1.0
-# vLLM allocates the blocks, and reports them as kv_cache_usage_perc.
-_EXPORTED = {name: family for name, family in FAMILIES.items() if name != "free_blocks"}
 
 
 class Meter:
@@ -50,7 +48,8 @@ class Meter:
         for source in self._sources:
             for name, labels, value in readings(source):
                 before = self._reported.get((name, labels))
-                if name in _EXPORTED and isinstance(value, int) and value != before:
+                # vLLM allocates the blocks, so only its scheduler knows how many are free.
+                if name != "free_blocks" and isinstance(value, int) and value != before:
                     self._reported[name, labels] = value
                     rise = value - (before or 0) if FAMILIES[name].kind == "counter" else value
                     changes.append((name, (*labels, self._rank), rise))
@@ -89,7 +88,7 @@ class PromMetrics(KVConnectorPromMetrics):
             "histogram": (prometheus_client.Histogram, {"buckets": list(WAIT_BOUNDS[:-1])}),
         }
         self._metrics = {}
-        for name, family in _EXPORTED.items():
+        for name, family in FAMILIES.items():
             kind, options = makers[family.kind]
             self._metrics[name] = kinds[kind](
                 name=f"vllm:pdxfer_{name}",

@@ -14,6 +14,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from pdxfer.errors import InvalidArgument, PdxferError, Unsupported
 from pdxfer.integrations.vllm import orders
+from pdxfer.integrations.vllm.metrics import Stats
 from pdxfer.integrations.vllm.orders import Greeting, Order, Orders, Ticket
 from pdxfer.integrations.vllm.settings import Settings
 from pdxfer.integrations.vllm.tickets import hand_over, name_transfer, prompt_of, read_ticket
@@ -59,6 +60,7 @@ class SchedulerHalf:
         self._lookups = itertools.count()
         self._ranks, self._page_tokens = 0, 0
         self._addresses: list[str] = []
+        self._free_blocks = -1
 
     @property
     def has_orders(self) -> bool:
@@ -181,6 +183,17 @@ class SchedulerHalf:
         if is_read := self._save(state, block_ids) or is_read:
             self._order(state, orders.Release())
         return is_read, params
+
+    def take_stats(self) -> Stats | None:
+        before, self._free_blocks = (
+            self._free_blocks,
+            self._manager.block_pool.get_num_free_blocks(),
+        )
+        if self._free_blocks == before:
+            return None
+        roles = {"prefill": self._roles.is_kv_producer, "decode": self._roles.is_kv_consumer}
+        labels = [(role, "all") for role, is_played in roles.items() if is_played]
+        return Stats({"changes": [("free_blocks", one, self._free_blocks) for one in labels]})
 
     def invalidate(self) -> None:
         if self._page_tokens:
