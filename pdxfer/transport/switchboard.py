@@ -174,10 +174,13 @@ class Switchboard(abc.ABC, Generic[LinkT, LegT]):
             message = messages.decode(frame)
             if isinstance(message, Goodbye):
                 self.drop(peer, message.as_error(f"{peer} hung up", PeerLost))
-            elif isinstance(message, Hello) == bool(peer.terms):
-                raise ProtocolError(f"{peer} must say hello first, and only once.")
             elif isinstance(message, Hello):
+                if peer.terms:
+                    raise ProtocolError(f"{peer} said hello twice.")
                 self._read_hello(peer, message)
+            elif not peer.terms:
+                # ZeroMQ redials by itself, and delivers what was meant for the old connection.
+                raise PeerLost(f"This {self.role} has restarted, or has dropped {peer}.")
             elif message:
                 self._on_message(peer, message)
         except PdxferError as error:
