@@ -1,12 +1,15 @@
 """Peers that are killed, and peers that come back."""
 
+import os
 import re
+import signal
+import time
 
 import pytest
 
 from pdxfer import Aborted, PeerLost
 from safety.cluster import LARGE, LARGE_POOL, SMALL
-from safety.ranks import LAYERS
+from safety.ranks import LAYERS, PrefillRank
 from safety.remote import eventually
 
 
@@ -67,6 +70,30 @@ def test_a_decode_that_restarts_gets_nothing_of_an_old_grant(cluster):
     assert new.is_untouched()
     prefill.send("new", LARGE, address, request_id="r")
     new.receive("new")
+    cluster.check_usable(prefill, new)
+
+
+class DistractedPrefill(PrefillRank):
+    async def pause_and_send(self, to):
+        """Sends after ZeroMQ has redialled, and before the control thread has heard of any loss."""
+        with self.role._base.lock:
+            os.kill(os.getpid(), signal.SIGSTOP)
+            time.sleep(0.5)
+            await self.offer("r", SMALL, to)
+            time.sleep(0.3)
+
+
+def test_a_request_on_a_stale_connection_fails_as_lost(cluster):
+    prefill, old = cluster.start(DistractedPrefill), cluster.decode()
+    prefill.connect(address := old.address())
+    sent = prefill.begin("pause_and_send", address)
+    prefill.wait_until_paused()
+    old.kill()
+    new = cluster.decode(listen=address)
+    prefill.resume()
+    sent()
+    with pytest.raises(PeerLost, match=re.escape(f"decode at {address}")):
+        prefill.outcome("r")
     cluster.check_usable(prefill, new)
 
 

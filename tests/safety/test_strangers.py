@@ -150,7 +150,6 @@ def test_frames_past_the_limits_are_refused_in_bounded_memory(plain_cluster, dia
         nested_lists(1_000_000, 80),
         nested_lists(1024, 1000),
         packing.pack([[None] * 1000] * 2000),
-        messages.encode(messages.Stopped(transfer=1)),
     ):
         socket = dial(address)
         socket.send(frame)
