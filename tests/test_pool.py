@@ -137,3 +137,22 @@ def test_a_view_that_cannot_be_described_is_refused(layer, error, says):
 def test_a_bad_spec_names_the_field(change, says):
     with pytest.raises(pdxfer.InvalidArgument, match=says):
         dataclasses.replace(SPEC, **change)
+
+
+def test_alloc_gives_all_or_nothing_while_another_thread_frees():
+    pool = KVPool(SPEC, 8)
+    taken, ledger = np.array(pool.alloc(8)), pool._blocks._ledger
+
+    class FreedAfterALook:
+        take = ledger.take
+
+        @property
+        def free(self):
+            seen = ledger.free
+            ledger.remove(taken, 1)
+            return seen
+
+    pool._blocks._ledger = FreedAfterALook()
+    with pytest.raises(pdxfer.OutOfBlocks):
+        pool.alloc(4)
+    assert len(pool.alloc(4)) == 4

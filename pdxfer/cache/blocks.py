@@ -33,7 +33,7 @@ class Blocks:
         return self._ledger.free
 
     def try_alloc(self, count: int) -> Ids | None:
-        return self._ledger.take(min(count, self._ledger.free + 1), _ALLOCATED)
+        return self._ledger.take(count, _ALLOCATED) if count <= self.free_count else None
 
     def alloc(self, count: int) -> Ids:
         ids = self.try_alloc(count)
