@@ -130,6 +130,9 @@ def test_a_view_that_cannot_be_described_is_refused(layer, error, says):
         ({"layout": "DNH"}, "layout is 'DNH'"),
         ({"head_dim": None}, "head_dim=None"),
         ({"latent_dim": 4}, "latent_dim=4"),
+        ({"side_tensors": pdxfer.TensorSpec("x", 4, "bf16")}, "must be a list of TensorSpecs"),
+        ({"layer_specs": [LayerSpec()]}, "layer_specs is .* must be a dict by layer"),
+        ({"tensor_scales": 0.5}, "tensor_scales is 0.5"),
         ({"layer_specs": {2: LayerSpec()}}, "a layer in layer_specs is 2"),
         ({"layer_specs": {0: LayerSpec(window=4), 1: LayerSpec(window=8)}}, "windows 4 and 8"),
     ],
@@ -156,3 +159,14 @@ def test_alloc_gives_all_or_nothing_while_another_thread_frees():
     with pytest.raises(pdxfer.OutOfBlocks):
         pool.alloc(4)
     assert len(pool.alloc(4)) == 4
+
+
+def test_tensors_from_a_generator_are_kept():
+    tensor = pdxfer.TensorSpec("indexer", 4, "bf16")
+    assert dataclasses.replace(SPEC, side_tensors=iter([tensor])).layer(0).tensors[-1] == tensor
+    assert LayerSpec(iter([tensor])).tensors == (tensor,)
+
+
+def test_wrap_needs_a_list_of_layers():
+    with pytest.raises(pdxfer.InvalidArgument, match="layers is a generator"):
+        KVPool.wrap(SPEC, ({"k": GOOD, "v": GOOD} for _ in range(2)))

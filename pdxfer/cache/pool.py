@@ -1,7 +1,7 @@
 """The blocks that a model computes on: one rank's part of the cache."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 
 import torch
 
@@ -56,6 +56,8 @@ class KVPool:
     @classmethod
     def wrap(cls, spec: KVSpec, layers: Sequence[Layer], shard: Shard | None = None) -> "KVPool":
         """Uses an engine's tensors where they are: one dict for each layer that the rank holds."""
+        if not isinstance(layers, Sized):
+            raise InvalidArgument(f"layers is a {type(layers).__name__}, and must be a list.")
         pool = cls.__new__(cls)
         pool._place(spec, shard)
         pool._adopt(layers)

@@ -1,7 +1,7 @@
 """Describes a model's whole KV cache, whatever ranks it is spread over."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any
@@ -37,10 +37,20 @@ def _text(name: str, value: object) -> str:
     return value
 
 
-def _all_of(kind: type, name: str, values: Any) -> None:
-    for value in values:
+def _all_of(kind: type, name: str, values: object) -> tuple[Any, ...]:
+    if not isinstance(values, Iterable):
+        raise InvalidArgument(f"{name} is {values!r}, and must be a list of {kind.__name__}s.")
+    listed = tuple(values)
+    for value in listed:
         if not isinstance(value, kind):
             raise InvalidArgument(f"{name} holds {value!r}, and must hold {kind.__name__}s.")
+    return listed
+
+
+def _by_layer(name: str, values: object, last: int) -> dict[int, Any]:
+    if not isinstance(values, Mapping):
+        raise InvalidArgument(f"{name} is {values!r:.80}, and must be a dict by layer.")
+    return {whole_number(f"a layer in {name}", at, 0, last): one for at, one in values.items()}
 
 
 @dataclass(frozen=True)
@@ -89,8 +99,8 @@ class LayerSpec:
     table: str = ""
 
     def __post_init__(self) -> None:
-        _all_of(TensorSpec, "tensors", self.tensors)
-        names = [tensor.name for tensor in self.tensors]
+        tensors = _all_of(TensorSpec, "tensors", self.tensors)
+        names = [tensor.name for tensor in tensors]
         if len(set(names)) != len(names) or len(names) > MAX_TENSORS_IN_LAYER:
             raise InvalidArgument(
                 f"A layer has the tensors {names}. It may have up to {MAX_TENSORS_IN_LAYER}, "
@@ -98,7 +108,7 @@ class LayerSpec:
             )
         _normalise(
             self,
-            tensors=tuple(self.tensors),
+            tensors=tensors,
             window=_optional("window", self.window, MAX_TOKENS),
             table=_text("table", self.table or ("window" if self.window else "full")),
         )
@@ -129,8 +139,8 @@ class KVSpec:
         layers = whole_number("layers", self.layers, 1, MAX_LAYERS)
         drafts = whole_number("draft_layers", self.draft_layers, 0, MAX_LAYERS - layers)
         last = layers + drafts - 1
-        _all_of(TensorSpec, "side_tensors", self.side_tensors)
-        _all_of(LayerSpec, "layer_specs", self.layer_specs.values())
+        layer_specs = _by_layer("layer_specs", self.layer_specs, last)
+        _all_of(LayerSpec, "layer_specs", layer_specs.values())
         _normalise(
             self,
             model=_text("model", self.model),
@@ -144,14 +154,11 @@ class KVSpec:
             block_size=whole_number("block_size", self.block_size, 1, MAX_BLOCK_SIZE),
             dtype=dtype_name(self.dtype),
             layout=_layout_name(self.layout),
-            side_tensors=tuple(self.side_tensors),
-            layer_specs={
-                whole_number("a layer in layer_specs", layer, 0, last): spec
-                for layer, spec in self.layer_specs.items()
-            },
+            side_tensors=_all_of(TensorSpec, "side_tensors", self.side_tensors),
+            layer_specs=layer_specs,
             tensor_scales={
-                whole_number("a layer in tensor_scales", layer, 0, last): _floats(scales)
-                for layer, scales in self.tensor_scales.items()
+                layer: _floats(scales)
+                for layer, scales in _by_layer("tensor_scales", self.tensor_scales, last).items()
             },
         )
         if len(self.tables) > MAX_TABLES:
