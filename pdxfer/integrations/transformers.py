@@ -61,6 +61,8 @@ class ResumedCache(DynamicCache):
         tokens = whole_number("tokens", tokens, 0, MAX_TOKENS)
         for layer in pool.layers if tokens else ():
             self._load(layer, tokens)
+        if tokens:
+            _finish_reads(pool)
 
     @classmethod
     async def receive(
@@ -72,6 +74,7 @@ class ResumedCache(DynamicCache):
             await incoming.layer(layer)
             cache._load(layer, incoming.tokens)
         await incoming.done()
+        _finish_reads(pool)
         return cache
 
     @property
@@ -193,6 +196,12 @@ def _token_major(model: PreTrainedModel, pool: KVPool, layer: int) -> Pair:
     if pool.spec.layout == "NHD":
         return tensors["k"], tensors["v"]
     return tensors["k"].transpose(1, 2), tensors["v"].transpose(1, 2)
+
+
+def _finish_reads(pool: KVPool) -> None:
+    """The next writer of the blocks does not wait for this process's streams."""
+    if pool.device.type == "cuda":
+        torch.cuda.current_stream(pool.device).synchronize()
 
 
 def _title(model: PreTrainedModel) -> str:
