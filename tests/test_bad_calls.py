@@ -180,3 +180,11 @@ async def test_a_lane_that_cannot_be_had():
                 await prefill.connect(decode.address)
     with pytest.raises(pdxfer.InvalidState, match="closed"):
         prefill.send("r", [0], 16, to="127.0.0.1:1")
+
+
+@pytest.mark.parametrize("path", ["~no-such-user/file", 5])
+def test_a_path_that_cannot_be(path):
+    with pytest.raises(pdxfer.InvalidArgument, match=str(path)):
+        KVSpec.from_pretrained(path)
+    with pytest.raises(pdxfer.InvalidArgument, match=str(path)):
+        Prefill(KVPool(SPEC, 8), key_file=path)

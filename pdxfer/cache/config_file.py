@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from pdxfer.cache.parsing import user_path
 from pdxfer.errors import InvalidArgument, Unsupported
 
 _NAME = "config.json"
@@ -17,7 +18,7 @@ def read_config(source: str | os.PathLike[str], revision: str | None) -> tuple[s
     """The model's name and its configuration. A local model is named by its folder's full path."""
     if not isinstance(source, str | os.PathLike) or not (written := str(source).strip()):
         raise InvalidArgument(f"The model is {source!r}. Give a hub name, a folder or a {_NAME}.")
-    path = Path(written).expanduser()
+    path = user_path("The model", written)
     try:
         if path.is_dir():
             return model_name(written), _parse(path / _NAME)
@@ -32,7 +33,7 @@ def read_config(source: str | os.PathLike[str], revision: str | None) -> tuple[s
 
 def model_name(source: str) -> str:
     """One name for a folder however it is spelled. A hub name stays as it is."""
-    path = Path(source).expanduser()
+    path = user_path("The model", source)
     return str(path.resolve()) if source and path.is_dir() else source
 
 

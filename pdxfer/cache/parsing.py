@@ -2,8 +2,10 @@
 
 import math
 import operator
+import os
 import re
 from decimal import Decimal
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -49,6 +51,13 @@ def parse_size(size: int | str, name: str = "size") -> int:
     number, prefix, suffix = match.groups()
     unit = (1000 if suffix == "b" else 1024) ** ("kmgt".index(prefix) + 1 if prefix else 0)
     return int(Decimal(number) * unit)
+
+
+def user_path(name: str, path: object) -> Path:
+    """With ~ expanded, or left as it is for a user who does not exist."""
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidArgument(f"{name} is {path!r}, and must be a path.")
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises RuntimeError)
 
 
 def whole_number(name: str, value: Any, least: int, most: int | None = None) -> int:

@@ -9,6 +9,7 @@ from pathlib import Path
 import zmq
 from zmq.utils import z85
 
+from pdxfer.cache.parsing import user_path
 from pdxfer.errors import InvalidArgument
 
 _SHORTEST = 16
@@ -36,7 +37,7 @@ class SharedKey:
         if key is not None and key_file is not None:
             raise InvalidArgument(f"There is a key and also the key file {key_file}. Give one.")
         if key_file is not None:
-            key = _read(Path(key_file).expanduser())
+            key = _read(user_path("key_file", key_file))
         if key is None:
             return None
         words = key.split() if isinstance(key, str) else []
