@@ -116,7 +116,7 @@ class StorageTier:
     def reserve(self, lease: Lease, request: Request) -> None:
         """Finds pages for a lease, and waits for the writes that stand in the way."""
         deadline = time.monotonic() + request.timeout
-        while True:
+        while not request.cancelled:
             # Read first: a write that ends after `reserve` has looked must not go unnoticed.
             writes = self._writers.unfinished()
             lease.reserve(evict=not (self._write_back and self._usable()))
@@ -126,7 +126,8 @@ class StorageTier:
                 writes = [self._start_eviction(oldest)]
             if not writes:
                 return
-            if self._stuck() or not request.wait(*writes) or time.monotonic() > deadline:
+            late = self._stuck() or not request.wait(*writes) or time.monotonic() > deadline
+            if late and not request.cancelled:
                 # Backups that wait for stuck storage must not take the host pool with them.
                 for write in self._writers.unfinished() if self._stuck() else ():
                     write.cancel()

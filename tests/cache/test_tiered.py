@@ -280,6 +280,20 @@ def test_write_back_writes_at_eviction(tmp_path):
         assert [load(cache, tokens) for tokens in (A, B, A)] == [64, 64, 64]
 
 
+def test_a_cancelled_save_evicts_nothing_unwritten(gated):
+    with small_cache(8, gated, write_policy="write_back") as cache:
+        save(cache, A)
+        save(cache, B)
+        gated.pause("put")
+        saving = cache.save(C, [0, 1, 2, 3])
+        eventually(lambda: gated.calls["put"])
+        saving.cancel()
+        cache.save([], []).result()  # saves keep their order
+        gated.resume()
+        assert cache.flush().result()
+        assert (load(cache, B), load(cache, A)) == (64, 64)
+
+
 def test_a_full_host_pool_waits_for_its_backups(gated, tmp_path):
     with small_cache(4, gated) as cache:
         gated.pause("put")
