@@ -119,7 +119,9 @@ class StorageTier:
         while not request.cancelled:
             # Read first: a write that ends after `reserve` has looked must not go unnoticed.
             writes = self._writers.unfinished()
-            lease.reserve(evict=not (self._write_back and self._usable()))
+            lease.reserve(evict=not self._write_back)
+            if self._write_back and not self._usable():
+                self._evict_now(lease)
             if not lease.lacking:
                 return
             if self._write_back and len(oldest := self._index.oldest(lease.lacking)):
@@ -131,7 +133,7 @@ class StorageTier:
                 # Backups that wait for stuck storage must not take the host pool with them.
                 for write in self._writers.unfinished() if self._stuck() else ():
                     write.cancel()
-                lease.reserve(evict=True)
+                self._evict_now(lease)
                 return
 
     def flush(self, request: Request) -> bool:
@@ -210,6 +212,14 @@ class StorageTier:
                 batch = slice(at, at + self._batch_pages)
                 self._put(keys[batch], lease.pages[batch])
             self._call(None, self._storage.touch, self._form, keys)
+
+    def _evict_now(self, lease: Lease) -> None:
+        """Under write_back, the pages that this evicts were due in storage."""
+        lease.reserve(evict=False)
+        lacking = lease.lacking
+        lease.reserve(evict=True)
+        if self._write_back:
+            self._add("lost_pages", lacking - lease.lacking)
 
     def _start_eviction(self, pages: Ids) -> Future[None]:
         def write() -> None:

@@ -280,6 +280,15 @@ def test_write_back_writes_at_eviction(tmp_path):
         assert [load(cache, tokens) for tokens in (A, B, A)] == [64, 64, 64]
 
 
+def test_write_back_reports_what_it_evicts_while_storage_is_out_of_use(gated):
+    gated.clear = lambda form: 1 / 0
+    with small_cache(6, gated, write_policy="write_back") as cache:
+        with pytest.raises(pdxfer.StorageError):
+            cache.invalidate().result()
+        assert (save(cache, A), save(cache, B)) == (64, 64)
+        assert (cache.flush().result(), cache.stats()["lost_pages"]) == (False, 2)
+
+
 def test_a_cancelled_save_evicts_nothing_unwritten(gated):
     with small_cache(8, gated, write_policy="write_back") as cache:
         save(cache, A)
