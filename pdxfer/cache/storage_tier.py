@@ -230,7 +230,10 @@ class StorageTier:
                     [joined[at : at + KEY_BYTES] for at in range(0, len(joined), KEY_BYTES)][::-1]
                 )
             finally:
-                self._index.evict(pages)
+                try:
+                    self._index.evict(pages)
+                except Timeout:  # of a shared index, which a release outlasts
+                    self._index.release(pages)
 
         def end(job: Future[None]) -> None:
             if job.cancelled():
