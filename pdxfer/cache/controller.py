@@ -109,7 +109,8 @@ class Controller:
         return self._storage.flush(request) if self._storage else True
 
     def invalidate(self, remove_stored: bool, request: Request) -> None:
-        if self._storage and remove_stored:
+        # A removal that failed is still owed, whatever the new weights are called.
+        if self._storage and (remove_stored or self._storage.suspended):
             with self._storage.emptied(request):
                 self._index.clear()
         else:

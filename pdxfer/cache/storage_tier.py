@@ -56,7 +56,7 @@ class StorageTier:
         self._fetching: dict[bytes, Future[None]] = {}
         self._calls_began: dict[int, float] = {}
         self._rest_until = 0.0
-        self._suspended = False
+        self.suspended = False
         self._lost_at_flush = 0
         self.counts: Counter[str] = Counter()
 
@@ -152,13 +152,13 @@ class StorageTier:
     @contextlib.contextmanager
     def emptied(self, request: Request) -> Iterator[None]:
         """Keeps storage out of use while the block runs, and until its pages are removed."""
-        self._suspended = True
+        self.suspended = True
         yield
         # A write that began before could land after the removal.
         if not wait(self._writers.unfinished(), request.timeout).not_done:
             removal = self._askers.submit(partial(self._storage.clear, self._form))
             if request.wait(removal) and not removal.exception():
-                self._suspended = False
+                self.suspended = False
                 return
             if removal.done():
                 log.warning("Storage failed: %s", removal.exception())
@@ -255,7 +255,7 @@ class StorageTier:
 
     def _call(self, miss: T, method: Callable[..., T], *arguments: object) -> T:
         """Whatever goes wrong in a back end is a miss and a log line."""
-        if self._suspended or time.monotonic() < self._rest_until:
+        if self.suspended or time.monotonic() < self._rest_until:
             return miss
         self._calls_began[threading.get_ident()] = time.monotonic()
         try:
@@ -274,7 +274,7 @@ class StorageTier:
         return now - min(list(self._calls_began.values()), default=now) >= self._timeout
 
     def _usable(self) -> bool:
-        return not (self._suspended or time.monotonic() < self._rest_until or self._stuck())
+        return not (self.suspended or time.monotonic() < self._rest_until or self._stuck())
 
     def _add(self, name: str, count: int) -> None:
         with self._lock:

@@ -426,6 +426,10 @@ def test_storage_stays_out_of_use_after_a_failed_invalidation(gated, tmp_path):
         with pytest.raises(pdxfer.StorageError):
             cache.invalidate().result()
         assert load(cache, A) == 0
+        del gated.clear
+        cache.invalidate("step 2").result()
+        save(cache, B)
+    assert (restore(tmp_path, A), restore(tmp_path, B, weights="step 2")) == (0, 64)
 
 
 def test_named_weights_keep_each_others_pages(tmp_path):
