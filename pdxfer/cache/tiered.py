@@ -215,6 +215,7 @@ class TieredCache:
 
     def flush(self, *, timeout: float | None = None) -> Pending[bool]:
         """Waits for the writes that the policy has made due. False means that some were lost."""
+        self._check_open()
         saves, request = self._saves.unfinished(), self._request(timeout)
         return self._start(self._waits, request, lambda: self._controller.flush(saves, request))
 
@@ -224,6 +225,7 @@ class TieredCache:
         `weights` names the new weights, and pages of other weights stay in storage for whoever
         still runs them. Without it, this rank's stored pages are removed.
         """
+        self._check_open()
         request, remove = self._request(None), weights in (None, self._weights)
         if weights is not None:
             self._set_weights(weights)
@@ -238,6 +240,7 @@ class TieredCache:
 
     def close(self) -> Pending[None]:
         """Cancels the calls in flight, finishes the backups, and frees the host pool."""
+        self._check_process()
         if self._begin_closing():
             threading.Thread(target=self._finish_closing, name="pdxfer-close").start()
         return Pending(self._closed)
@@ -278,7 +281,6 @@ class TieredCache:
         return load
 
     def _close_at_exit(self) -> None:
-        # A forked child shares its parent's locks on a shared pool, and must not lift them.
         if os.getpid() == self._pid and self._begin_closing():
             self._finish_closing()
 
@@ -310,7 +312,13 @@ class TieredCache:
             # The stuck call may yet touch the pages, so they must stay this cache's.
             log.warning("Storage is stuck, so the host pool is kept until this process ends.")
 
+    def _check_process(self) -> None:
+        """A forked child has no threads, and must not lift its parent's locks on a shared pool."""
+        if os.getpid() != self._pid:
+            raise InvalidState("The cache belongs to the process that made it. Make one here.")
+
     def _check_open(self) -> None:
+        self._check_process()
         if self._closing():
             raise InvalidState("The cache is closed.")
 

@@ -1,5 +1,6 @@
 import asyncio
 import hashlib
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -472,6 +473,14 @@ def test_many_threads_on_a_small_pool_get_right_bytes(policy, tmp_path):
         stats = cache.stats()
         assert stats["free_pages"] + stats["cached_pages"] == 16
         assert stats["evicted_pages"] > 0
+
+
+def test_a_forked_child_can_neither_use_nor_close_the_cache(monkeypatch):
+    with small_cache(8) as cache, monkeypatch.context() as forked:
+        forked.setattr(os, "getpid", os.getppid)
+        for call in (lambda: cache.lookup(A), cache.flush, cache.invalidate, cache.close):
+            with pytest.raises(pdxfer.InvalidState, match="process that made it"):
+                call()
 
 
 def test_what_cannot_be_served_exactly_is_refused_by_name():
