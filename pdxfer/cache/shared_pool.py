@@ -82,10 +82,10 @@ class SharedHostPool(HostPool):
                 raise Timeout(f"Another process has kept {self._path} locked for too long.")
             self._cleanup.callback(os.close, self._fd)
             self._cleanup.callback(self._leave)
-            try:
-                return self._join(budget)
-            finally:
-                self._lock(_DOOR, fcntl.F_UNLCK)
+            # After a failure the door stays shut until `_leave`, so nobody joins half a pool.
+            memory = self._join(budget)
+            self._lock(_DOOR, fcntl.F_UNLCK)
+            return memory
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.ENOMEM):
                 raise OutOfMemory(
