@@ -80,6 +80,8 @@ def _marks(content: Content | None, page_tokens: int) -> dict[int, bytes]:
     }
     marks: dict[int, bytes] = defaultdict(bytes)
     for position, digest in sorted(by_position.items()):
+        if digest is None:
+            raise InvalidArgument(f"content[{position}] is None, and must be a hash.")
         field = _field("a content hash", digest)
         marks[position // page_tokens] += position.to_bytes(8, "little") + field
     return marks

@@ -508,6 +508,7 @@ def test_what_cannot_be_served_exactly_is_refused_by_name():
         lambda cache: cache.lookup([A]),
         lambda cache: cache.lookup(A, adapter=7),
         lambda cache: cache.lookup(A, content=[b"x"]),
+        lambda cache: cache.lookup(A, content={3: None}),
         lambda cache: cache.lookup(A, timeout=-1),
         lambda cache: TieredCache(cache._pool, write_policy="never"),
         lambda cache: TieredCache(cache._pool, storage="s3://bucket"),
