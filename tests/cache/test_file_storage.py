@@ -103,6 +103,16 @@ def test_a_page_needs_all_of_its_files(tmp_path):
     assert restore(tmp_path, A, spec) == 48
 
 
+def test_writes_go_on_after_the_folder_of_drafts_is_removed(tmp_path):
+    pool, ids = computed_pool(A)
+    with open_cache(pool, tmp_path) as cache:
+        for tokens in (A[:32], A):
+            cache.save(tokens, ids).result()
+            assert cache.flush().result()
+            (tmp_path / "unfinished").rmdir()
+    assert restore(tmp_path, A) == 64
+
+
 def test_a_newer_format_is_refused_by_name(tmp_path):
     (tmp_path / "pdxfer.json").write_text(json.dumps({"format": "pdxfer-pages", "version": 2}))
     with pytest.raises(pdxfer.Unsupported, match=r"version 2, .* reads version 1"):

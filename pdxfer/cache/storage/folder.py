@@ -55,7 +55,8 @@ class Folder:
     def describe(self, form: PageFormat) -> None:
         """Says, for people, what a fingerprint stands for."""
         about = self.pages / form.fingerprint / _ABOUT
-        if not about.exists():
+        # Cleaners of temporary files remove empty folders.
+        if not about.exists() or not self._unfinished.exists():
             self.create()
             about.parent.mkdir(parents=True, exist_ok=True)
             self._write_json(about, {"model": form.model, "dtype": form.dtype})
