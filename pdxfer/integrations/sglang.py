@@ -21,7 +21,7 @@ from sglang.srt.mem_cache.hicache_storage import (
 
 from pdxfer.cache.naming import fingerprint
 from pdxfer.cache.storage import Buffers, PageFormat, Part, Storage, StorageUrl, open_storage
-from pdxfer.errors import InvalidArgument, PdxferError, Unsupported
+from pdxfer.errors import InvalidArgument, Unsupported
 
 __all__ = ["PdxferStorage"]
 
@@ -168,14 +168,14 @@ class _Pages:
     def count(self, keys: Sequence[str]) -> int:
         try:
             return self._storage.count(self.format, _raw(keys)) if keys else 0
-        except PdxferError as error:
+        except Exception as error:
             log.warning("Storage cannot be searched: %r", error)
             return 0
 
     def move(self, call: Move, keys: Sequence[str], indices: torch.Tensor | None) -> list[bool]:
         try:
             return call(self.format, _raw(keys), self._buffers(len(keys), indices)) if keys else []
-        except PdxferError as error:
+        except Exception as error:
             log.warning("%d pages were not moved: %r", len(keys), error)
             return [False] * len(keys)
 
