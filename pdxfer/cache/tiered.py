@@ -174,7 +174,7 @@ class TieredCache:
         content: Content | None = None,
         timeout: float | None = None,
     ) -> Pending[int]:
-        """The leading tokens that `load` would find now. It may find fewer, so trust its count."""
+        """The leading tokens in the host pool and storage. `load` may find fewer, so trust it."""
         keys = self._keys(token_ids, adapter, salt, content)
         return self._tokens(self._loads, self._request(timeout), self._controller.lookup, keys)
 
