@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
-from pdxfer.cache.parsing import whole_number
+from pdxfer.cache.parsing import choice, whole_number
 from pdxfer.cache.planner import View
 from pdxfer.cache.shard import Shard
 from pdxfer.cache.spec import MAX_BLOCK_SIZE, KVSpec, TensorSpec
@@ -43,9 +43,7 @@ class HostLayout:
 
     def __init__(self, spec: KVSpec, shard: Shard, name: str, page_size: int | None) -> None:
         self.spec, self.shard = spec, shard
-        self.name = str(name).strip().lower().replace("-", "_")
-        if self.name not in LAYOUTS:
-            raise InvalidArgument(f"layout is {name!r}, and must be one of {', '.join(LAYOUTS)}.")
+        self.name = choice("layout", name, LAYOUTS)
         self._axes = LAYOUTS[self.name]
         # The order of a flat or stored page.
         self.page_axes = self._axes.replace("P", "")

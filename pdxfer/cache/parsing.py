@@ -4,6 +4,7 @@ import math
 import operator
 import os
 import re
+from collections.abc import Collection
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -70,6 +71,14 @@ def whole_number(name: str, value: Any, least: int, most: int | None = None) -> 
         bounds = f"{least} or more" if most is None else f"from {least} to {most}"
         raise InvalidArgument(f"{name} is {value!r}, and must be a whole number, {bounds}.")
     return number
+
+
+def choice(name: str, value: object, choices: Collection[str]) -> str:
+    """One of `choices`, in any case and with `-` for `_`."""
+    chosen = str(value).strip().lower().replace("-", "_")
+    if chosen not in choices:
+        raise InvalidArgument(f"{name} is {value!r}, and must be one of {', '.join(choices)}.")
+    return chosen
 
 
 def seconds(name: str, value: Any) -> float:

@@ -6,7 +6,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, Self, TypedDict, TypeVar, Unpack
 
@@ -16,7 +16,7 @@ from pdxfer.cache.hashing import Content, TokenIds, page_keys
 from pdxfer.cache.host_layout import HostLayout
 from pdxfer.cache.host_pool import HostPool, Tables
 from pdxfer.cache.naming import Naming
-from pdxfer.cache.parsing import seconds, whole_number
+from pdxfer.cache.parsing import choice, seconds, whole_number
 from pdxfer.cache.pending import Load, Pending, Request, give
 from pdxfer.cache.planner import check_distinct
 from pdxfer.cache.pool import KVPool
@@ -81,9 +81,9 @@ class TieredCache:
         check_cacheable(pool.spec)
         self._pool = pool
         self._timeout = seconds("timeout", timeout)
-        self._prefetch_policy = _choice("prefetch_policy", prefetch_policy, PREFETCH_POLICIES)
+        self._prefetch_policy = choice("prefetch_policy", prefetch_policy, PREFETCH_POLICIES)
         self._prefetch_timeout = _base_and_rate(prefetch_timeout)
-        write_policy = _choice("write_policy", write_policy, WRITE_POLICIES)
+        write_policy = choice("write_policy", write_policy, WRITE_POLICIES)
         batch_pages = whole_number("batch_pages", batch_pages, 1)
         threshold = whole_number("prefetch_threshold", prefetch_threshold, 0)
         naming = Naming(HostLayout(pool.spec, pool.shard, layout, page_size), tp_lcm_size)
@@ -268,7 +268,7 @@ class TieredCache:
             raise Unsupported(
                 f"{spec.layout} moves whole blocks of {block}, not from token {cached}."
             )
-        policy = _choice("policy", policy or self._prefetch_policy, PREFETCH_POLICIES)
+        policy = choice("policy", policy or self._prefetch_policy, PREFETCH_POLICIES)
         if policy == "timeout":
             base, per_1024 = self._prefetch_timeout
             tokens = len(keys) * self.page_tokens
@@ -380,13 +380,6 @@ def _host_pool(
             "page after this one was killed. It cannot be used with a shared host pool."
         )
     return SharedHostPool(shared, pool, nbytes, **options)
-
-
-def _choice(name: str, value: object, choices: Collection[str]) -> str:
-    choice = str(value).strip().lower().replace("-", "_")
-    if choice not in choices:
-        raise InvalidArgument(f"{name} is {value!r}, and must be one of {', '.join(choices)}.")
-    return choice
 
 
 def _base_and_rate(value: object) -> tuple[float, float]:
