@@ -18,6 +18,7 @@ from pdxfer.cache.host_layout import ALIGNMENT, HostLayout
 from pdxfer.cache.parsing import parse_size, seconds, whole_number
 from pdxfer.cache.planner import (
     BlockIds,
+    BlockTables,
     Ids,
     Pairing,
     View,
@@ -32,8 +33,6 @@ log = logging.getLogger(__name__)
 
 HUGE_PAGE = 2 << 20
 _ALLOCATED = 1
-
-Tables = BlockIds | Mapping[str, BlockIds]
 
 
 class Buffers(NamedTuple):
@@ -132,11 +131,11 @@ class HostPool:
         """Frees every page."""
         self._ledger = Ledger(self.pages)
 
-    def backup(self, block_ids: Tables, pages: BlockIds) -> None:
+    def backup(self, block_ids: BlockTables, pages: BlockIds) -> None:
         """Fills pages from the device's blocks, all layers. Returns with the bytes in place."""
         self._backup(self._tables(block_ids), self._page_ids(pages), self._copier.mark())
 
-    def load(self, pages: BlockIds, block_ids: Tables, layer: int | None = None) -> None:
+    def load(self, pages: BlockIds, block_ids: BlockTables, layer: int | None = None) -> None:
         """Fills blocks from pages, for one layer or all. Returns with the bytes in place."""
         layer = None if layer is None else self._pool._check_layer(layer)
         self._load(self._page_ids(pages), self._tables(block_ids), layer, 0, self._copier.mark())
@@ -213,7 +212,7 @@ class HostPool:
         check_in_pool(ids, self.pages)
         return ids
 
-    def _tables(self, block_ids: Tables) -> dict[str, Ids]:
+    def _tables(self, block_ids: BlockTables) -> dict[str, Ids]:
         """The checked ids of each block table. One list stands for all of them."""
         sizes = self._pool._table_blocks
         given = block_ids if isinstance(block_ids, Mapping) else dict.fromkeys(sizes, block_ids)

@@ -7,11 +7,13 @@ import re
 from collections.abc import Collection
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from pdxfer.errors import InvalidArgument
+
+Name = TypeVar("Name", bound=str)
 
 _DTYPE_ALIASES = {
     "bf16": "bfloat16",
@@ -73,12 +75,13 @@ def whole_number(name: str, value: Any, least: int, most: int | None = None) -> 
     return number
 
 
-def choice(name: str, value: object, choices: Collection[str]) -> str:
+def choice(name: str, value: object, choices: Collection[Name]) -> Name:
     """One of `choices`, in any case and with `-` for `_`."""
     chosen = str(value).strip().lower().replace("-", "_")
-    if chosen not in choices:
-        raise InvalidArgument(f"{name} is {value!r}, and must be one of {', '.join(choices)}.")
-    return chosen
+    for known in choices:
+        if known == chosen:
+            return known
+    raise InvalidArgument(f"{name} is {value!r}, and must be one of {', '.join(choices)}.")
 
 
 def seconds(name: str, value: Any) -> float:

@@ -1,7 +1,7 @@
 """The one planner: two views, their block ids, and a range of tokens and heads give a CopyPlan."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,8 @@ from pdxfer.errors import InvalidArgument, InvalidBlocks, Unsupported
 
 Ids = NDArray[np.int64]
 BlockIds = Sequence[int] | NDArray[np.integer[Any]] | torch.Tensor
+BlockTables = BlockIds | Mapping[str, BlockIds]
+"""One list of ids for all layers, or one for each block table."""
 
 # A few cores fill the memory bus, and the model wants the rest.
 _MOST_COPY_THREADS = 4

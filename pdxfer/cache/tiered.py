@@ -14,11 +14,11 @@ from pdxfer.cache.budget import HostBudget
 from pdxfer.cache.controller import WRITE_POLICIES, Controller
 from pdxfer.cache.hashing import Content, TokenIds, page_keys
 from pdxfer.cache.host_layout import HostLayout
-from pdxfer.cache.host_pool import HostPool, Tables
+from pdxfer.cache.host_pool import HostPool
 from pdxfer.cache.naming import Naming
 from pdxfer.cache.parsing import choice, seconds, whole_number
 from pdxfer.cache.pending import Load, Pending, Request, give
-from pdxfer.cache.planner import check_distinct
+from pdxfer.cache.planner import BlockTables, check_distinct
 from pdxfer.cache.pool import KVPool
 from pdxfer.cache.prefix import private_index
 from pdxfer.cache.ranks import Group
@@ -146,7 +146,7 @@ class TieredCache:
     def save(
         self,
         token_ids: TokenIds,
-        block_ids: Tables,
+        block_ids: BlockTables,
         adapter: str | None = None,
         salt: str | None = None,
         *,
@@ -194,7 +194,7 @@ class TieredCache:
     def load(
         self,
         token_ids: TokenIds,
-        block_ids: Tables,
+        block_ids: BlockTables,
         adapter: str | None = None,
         salt: str | None = None,
         **options: Unpack[LoadOptions],
@@ -205,7 +205,7 @@ class TieredCache:
     def start_load(
         self,
         token_ids: TokenIds,
-        block_ids: Tables,
+        block_ids: BlockTables,
         adapter: str | None = None,
         salt: str | None = None,
         **options: Unpack[LoadOptions],
@@ -249,7 +249,7 @@ class TieredCache:
         self,
         by_layer: bool,
         token_ids: TokenIds,
-        block_ids: Tables,
+        block_ids: BlockTables,
         adapter: str | None,
         salt: str | None,
         *,

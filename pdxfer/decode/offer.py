@@ -4,12 +4,12 @@ from functools import cached_property
 from typing import Any
 
 from pdxfer.cache.parsing import whole_number
+from pdxfer.cache.planner import BlockTables
 from pdxfer.decode.board import DecodeBoard
 from pdxfer.decode.incoming import Incoming
 from pdxfer.decode.request import Request
 from pdxfer.decode.target import Target
 from pdxfer.errors import Aborted, InvalidState, OutOfBlocks, Rejected
-from pdxfer.transport.arguments import BlockTables
 from pdxfer.transport.packing import unpack_mapping
 
 

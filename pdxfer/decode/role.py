@@ -3,6 +3,7 @@
 from typing import Unpack
 
 from pdxfer.cache.parsing import whole_number
+from pdxfer.cache.planner import BlockTables
 from pdxfer.cache.pool import KVPool
 from pdxfer.cache.spec import MAX_TOKENS
 from pdxfer.decode.board import DecodeBoard
@@ -11,7 +12,7 @@ from pdxfer.decode.offer import Offer
 from pdxfer.decode.request import Request
 from pdxfer.decode.target import Target
 from pdxfer.errors import InvalidArgument, InvalidState, Timeout
-from pdxfer.transport.arguments import Addresses, BlockTables, check_request_id
+from pdxfer.transport.arguments import Addresses, check_request_id
 from pdxfer.transport.messages import Renew
 from pdxfer.transport.options import Options, RoleOptions
 from pdxfer.transport.role import Role, check_pool

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 
 from pdxfer.cache.parsing import whole_number
-from pdxfer.cache.planner import Ids, check_distinct, check_in_pool, used_ids
+from pdxfer.cache.planner import BlockTables, Ids, check_distinct, check_in_pool, used_ids
 from pdxfer.cache.pool import KVPool
 from pdxfer.errors import InvalidBlocks
-from pdxfer.transport.arguments import BlockTables, ids_by_table
+from pdxfer.transport.arguments import ids_by_table
 from pdxfer.transport.routes import token_span
 
 # Over all tables. It keeps a grant within the size of message at which prefill hangs up.

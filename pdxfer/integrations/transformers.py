@@ -7,14 +7,14 @@ import torch
 
 from pdxfer.cache.config_file import model_name
 from pdxfer.cache.parsing import whole_number
-from pdxfer.cache.planner import check_distinct, check_in_pool
+from pdxfer.cache.planner import BlockTables, check_distinct, check_in_pool
 from pdxfer.cache.pool import KVPool
 from pdxfer.cache.pretrained import spec_from_config
 from pdxfer.cache.spec import MAX_TOKENS, KVSpec
 from pdxfer.decode.incoming import Incoming
 from pdxfer.errors import InvalidArgument, InvalidBlocks, SpecMismatch, Unsupported
 from pdxfer.prefill.outgoing import Outgoing
-from pdxfer.transport.arguments import BlockTables, ids_by_table
+from pdxfer.transport.arguments import ids_by_table
 
 try:
     from transformers import DynamicCache, PreTrainedModel

@@ -6,10 +6,10 @@ from typing import Any, Self
 
 import torch
 
+from pdxfer.cache.planner import BlockTables
 from pdxfer.errors import Aborted, InvalidState, PdxferError, PeerLost, PeerUnreachable
 from pdxfer.prefill.board import PrefillBoard
 from pdxfer.prefill.outbox import Request
-from pdxfer.transport.arguments import BlockTables
 from pdxfer.transport.facade import blocking
 from pdxfer.transport.packing import pack_mapping
 from pdxfer.transport.states import SETTLED

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Unpack
 
 from pdxfer.cache.parsing import whole_number
+from pdxfer.cache.planner import BlockTables
 from pdxfer.cache.pool import KVPool
 from pdxfer.cache.spec import MAX_TOKENS
 from pdxfer.errors import InvalidArgument
@@ -11,7 +12,7 @@ from pdxfer.prefill.board import PrefillBoard
 from pdxfer.prefill.outbox import Request
 from pdxfer.prefill.outgoing import Outgoing
 from pdxfer.prefill.source import Source
-from pdxfer.transport.arguments import Addresses, BlockTables, check_request_id
+from pdxfer.transport.arguments import Addresses, check_request_id
 from pdxfer.transport.options import Options, RoleOptions
 from pdxfer.transport.packing import pack_mapping
 from pdxfer.transport.role import Role, check_pool

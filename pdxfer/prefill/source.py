@@ -7,10 +7,10 @@ import torch
 
 from pdxfer.cache.copier import Mark
 from pdxfer.cache.parsing import whole_number
-from pdxfer.cache.planner import Ids, check_distinct, check_in_pool
+from pdxfer.cache.planner import BlockTables, Ids, check_distinct, check_in_pool
 from pdxfer.errors import InvalidArgument, InvalidBlocks, InvalidLayer
 from pdxfer.transport import _ucx
-from pdxfer.transport.arguments import BlockTables, ids_by_table
+from pdxfer.transport.arguments import ids_by_table
 from pdxfer.transport.fabric import Fabric
 from pdxfer.transport.routes import token_span
 

@@ -1,15 +1,11 @@
 """Checks the arguments that both roles take."""
 
 from collections.abc import Collection, Iterable, Mapping
-from typing import TypeVar
 
-from pdxfer.cache.planner import BlockIds, Ids, as_ids
+from pdxfer.cache.planner import BlockTables, Ids, as_ids
 from pdxfer.errors import InvalidArgument, InvalidBlocks
 from pdxfer.transport.messages import MAX_NAME
 
-T = TypeVar("T")
-BlockTables = BlockIds | Mapping[str, BlockIds]
-"""One list of ids for all layers, or one for each block table."""
 Addresses = str | Iterable[str]
 
 
@@ -23,12 +19,6 @@ def check_request_id(request_id: object) -> str:
     raise InvalidArgument(
         f"The request id is {request_id!r:.80}, and must be text of 1 to {MAX_NAME} characters."
     )
-
-
-def one_of(name: str, value: T, choices: Collection[T]) -> T:
-    if not isinstance(value, str) or value not in choices:
-        raise InvalidArgument(f"{name} is {value!r}, and must be one of {list(choices)}.")
-    return value
 
 
 def address_list(name: str, addresses: Addresses) -> list[str]:

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from os import PathLike
 from typing import TypedDict, get_args
 
-from pdxfer.cache.parsing import seconds
+from pdxfer.cache.parsing import choice, seconds
 from pdxfer.errors import AddressUnavailable, InvalidArgument
 from pdxfer.transport.addresses import Address, ip_of
-from pdxfer.transport.arguments import one_of
 from pdxfer.transport.fabric import check_rdma
 from pdxfer.transport.keys import SharedKey
 from pdxfer.transport.messages import LaneChoice, Transport
@@ -41,8 +40,8 @@ class Options:
         peer_timeout: float = 15,
         trace: str | PathLike[str] | None = None,
     ) -> None:
-        self.transport: Transport = one_of("transport", transport, get_args(Transport))
-        self.lane: LaneChoice = one_of("lane", lane, get_args(LaneChoice))
+        self.transport: Transport = choice("transport", transport, get_args(Transport))
+        self.lane: LaneChoice = choice("lane", lane, get_args(LaneChoice))
         self.timeout = seconds("timeout", timeout)
         self.peer_timeout = seconds("peer_timeout", peer_timeout)
         self.checksums = bool(checksums)
