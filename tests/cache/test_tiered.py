@@ -451,7 +451,7 @@ def test_many_threads_on_a_small_pool_get_right_bytes(policy, tmp_path):
     def converse(me):
         ids, random, hits = list(range(me * 8, me * 8 + 8)), np.random.default_rng(me), 0
         reference = blank_pool()
-        while time.monotonic() < until or not hits:
+        while time.monotonic() < until or not hits or not cache.stats()["evicted_pages"]:
             tokens = prompt(32, random.integers(2)) + prompt(
                 random.integers(96), random.integers(4)
             )
@@ -472,7 +472,6 @@ def test_many_threads_on_a_small_pool_get_right_bytes(policy, tmp_path):
         eventually(lambda: cache.stats()["held_pages"] == 0)
         stats = cache.stats()
         assert stats["free_pages"] + stats["cached_pages"] == 16
-        assert stats["evicted_pages"] > 0
 
 
 def test_a_forked_child_can_neither_use_nor_close_the_cache(monkeypatch):
