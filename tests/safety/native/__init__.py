@@ -1,0 +1,1 @@
+"""The native code under sanitizers, and the fuzzer of its parsers."""

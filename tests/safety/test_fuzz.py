@@ -1,0 +1,112 @@
+"""Damaged messages and notices. `make fuzz` runs far more of them, from a new seed."""
+
+import os
+import random
+import re
+import subprocess
+from collections import Counter
+
+import msgpack
+import pytest
+
+from pdxfer import KVSpec, LayerSpec, PdxferError, ProtocolError, Shard, TensorSpec
+from pdxfer.transport import messages
+from pdxfer.transport.packing import pack, unpack_mapping
+from pdxfer.transport.routes import Rank, Route, check_compatible
+from safety.native import build
+
+SEED = int(os.getenv("PDXFER_FUZZ_SEED", 0))
+ROUNDS = int(os.getenv("PDXFER_FUZZ_ROUNDS", 5000))
+pytestmark = pytest.mark.timeout(300 + ROUNDS / 20)
+
+SPEC = KVSpec(
+    *("m", 3, 4, 8),
+    scales=True,
+    side_tensors=[TensorSpec("indexer", 4, "uint8")],
+    layer_specs={1: LayerSpec([TensorSpec("latent", 4, "float16")], window=8)},
+    tensor_scales={0: {"k": 0.5}},
+)
+OWN = Rank("decode", SPEC, Shard(), range(3))
+ODD_VALUES = [
+    *(None, True, 0, 1, -1, 3, 255, 1 << 31, 1 << 62, (1 << 64) - 1, -(1 << 63), 0.5, float("nan")),
+    *(float("inf"), "", "x" * 2000, "a\nb\x1b", "opaque:\n", "3", b"", b"\xff" * 9, [], {}, [[]]),
+    *([0, 1 << 40], [2, 1], {1: 2}, {"": {}}, msgpack.Timestamp(1), msgpack.ExtType(5, b"")),
+]
+
+
+def valid_messages():
+    blob, mapping = messages.seal(b"opaque"), pack({"a": [1, {"b": None}]})
+    region = messages.RemoteRegion(address=4096, size=4096, key=blob)
+    values = {
+        **{"role": "prefill", "epoch": "0", "name": "n", "spec": messages.spec_fields(SPEC)},
+        **{"shard": messages.shard_fields(Shard(1, 2), range(3)), "worker": blob, "ring": region},
+        **{"regions": [region], "ring_slots": 8, "slot_bytes": 512, "blocks": {"full": 8}},
+        **{"views": bytes(40), "one_sided": True, "error": "Timeout", "reason": "why"},
+        **{"request_id": "r", "transfer": 1, "tokens": 9, "metadata": mapping, "result": mapping},
+        **{"cached_tokens": 0, "block_ids": {"full": bytes(8)}},
+    }
+    frames = [messages.encode(kind(**values)) for kind in messages._KINDS.values()]
+    return frames + frames[:1] * len(frames)  # the hello has the most to get wrong
+
+
+def with_odd_value(value, chance):
+    if isinstance(value, dict | list) and value and chance.random() < 0.93:
+        key = chance.choice(list(value) if isinstance(value, dict) else range(len(value)))
+        if chance.random() < 0.1:
+            moved = value.pop(key)
+            if isinstance(value, dict):
+                value[chance.choice([-1, 7, "other", None, 0.5, b"k"])] = moved
+        else:
+            value[key] = with_odd_value(value[key], chance)
+        return value
+    if isinstance(value, bytes) and value and chance.random() < 0.7:
+        return with_odd_bytes(value, chance)
+    return chance.choice(ODD_VALUES)
+
+
+def with_odd_bytes(frame, chance):
+    at = chance.randrange(len(frame))
+    noise = chance.choice([b"", chance.randbytes(1), chance.randbytes(5), b"\xdd\xff", frame[:at]])
+    return frame[:at] + noise + frame[at + chance.choice([0, 1, 1, 4, len(frame)]) :]
+
+
+def read(frame):
+    """As far as a role goes with a message before any request is involved."""
+    message = messages.decode(frame)
+    for name in ("metadata", "result"):
+        unpack_mapping(getattr(message, name, pack({})))
+    if isinstance(message, messages.Failure):
+        assert str(message.as_error("", ProtocolError)).isprintable()
+    if isinstance(message, messages.Hello):
+        spec, shard = messages.read_spec_and_shard(message)
+        rank = Rank("prefill", spec, shard, shard.layers_of(spec))
+        check_compatible(OWN, rank, message.name)
+        Route(rank, OWN)
+        OWN.gaps(frozenset([rank.seat]))
+
+
+def test_a_damaged_message_is_read_or_refused():
+    chance, frames, outcomes = random.Random(SEED), valid_messages(), Counter()
+    for _ in range(ROUNDS):
+        frame = chance.choice(frames)
+        if chance.random() < 0.3:
+            frame = with_odd_bytes(frame, chance)
+        else:
+            frame = pack(with_odd_value(msgpack.unpackb(frame, strict_map_key=False), chance))
+        try:
+            read(frame)
+            outcomes["read"] += 1
+        except PdxferError as error:
+            assert str(error).isprintable(), frame
+            outcomes[type(error).__name__] += 1
+    print(f"seed {SEED}: {dict(outcomes)}")
+    assert min(outcomes[kind] for kind in ("read", "ProtocolError", "SpecMismatch")) > ROUNDS / 1000
+
+
+def test_a_damaged_notice_is_refused_or_stays_within_its_grant():
+    command = [build.notice_fuzzer(), str(SEED), str(ROUNDS)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    print(f"seed {SEED}: {result.stdout}")
+    complete, refused, _ = map(int, re.findall(r"\d+", result.stdout))
+    assert min(complete, refused) > ROUNDS / 20
