@@ -87,7 +87,7 @@ def read(frame):
 
 def test_a_damaged_message_is_read_or_refused():
     chance, frames, outcomes = random.Random(SEED), valid_messages(), Counter()
-    for _ in range(ROUNDS):
+    for _ in range(10 * ROUNDS):
         frame = chance.choice(frames)
         if chance.random() < 0.3:
             frame = with_odd_bytes(frame, chance)
