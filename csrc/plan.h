@@ -97,11 +97,12 @@ struct Cursor {
 
 }  // namespace detail
 
-// Calls visit(Run) for each longest contiguous run, in the order of the destination's layout.
+// Calls visit(Run) for each longest contiguous run, in the order of the source's layout:
+// reads gain from being sequential, and streaming stores hardly do.
 template <class Visit>
 void for_each_run(const CopyPlan& plan, Visit&& visit) {
   for (const TensorCopy& tensor : plan.tensors) {
-    const bool head_major = tensor.dst.head_stride > tensor.dst.token_stride;
+    const bool head_major = tensor.src.head_stride > tensor.src.token_stride;
     detail::Cursor src(plan.src, plan.start), dst(plan.dst, plan.start);
     Run open{0, 0, 0};
     for (int64_t left = plan.end - plan.start; left > 0;) {

@@ -11,7 +11,7 @@ namespace {
 
 constexpr int64_t kLine = 64;
 // Scattered runs defeat the hardware prefetcher, so the source is requested this far ahead.
-constexpr int64_t kPrefetchBytes = 2048;
+constexpr int64_t kPrefetchBytes = 4096;
 
 char* pointer(uint64_t address) { return reinterpret_cast<char*>(address); }
 

@@ -27,7 +27,7 @@ bool Receiver::step() {
 
 Urgency Receiver::urgency() const {
   if (!landings_.empty() || !stoppings_.empty()) return Urgency::polling;
-  return in_frames_ ? Urgency::imminent : Urgency::asleep;
+  return in_stream_ ? Urgency::imminent : Urgency::asleep;
 }
 
 void Receiver::sort_inbox() {
@@ -64,7 +64,7 @@ bool Receiver::finish_copies() {
     const auto& [notice, grant, ticket] = landings_.front();
     if (grant && grants_.contains(notice.header.transfer)) land(notice, *grant);
     frees_slot |= uses(notice, Lane::packed);
-    in_frames_ = frees_slot && grant && !grant->is_complete();
+    in_stream_ = (frees_slot || uses(notice, Lane::put)) && grant && !grant->is_complete();
     ++finished_;
     worked = true;
   }

@@ -44,7 +44,7 @@ class Receiver final : public Link {
   std::deque<Stopping> stoppings_;
   PlanList scatters_;
   uint64_t admitted_ = 0, finished_ = 0, credited_ = 0;
-  bool in_frames_ = false;  // the last notice had a frame, and its request has more to come
+  bool in_stream_ = false;  // a request is partly here, on a lane that needs this thread
 };
 
 }  // namespace pdxfer
