@@ -54,10 +54,11 @@ class Decode(Role):
         tokens = whole_number("tokens", tokens, 0, MAX_TOKENS)
         if source is None and not self.address:
             raise InvalidArgument("expect() needs `source`, as this decode does not listen.")
+        dial = None if source is None else self._dialler("source", source)
         with board.lock:
             self._check_style("expect()")
             board.inbox.check_unexpected(request_id)
-            sources = [] if source is None else self._dial("source", source)
+            sources = dial() if dial else []
             target = Target(self.pool, block_ids, tokens, cached_tokens, owned=False)
             self._style = "expect()"
             request = board.inbox.expect(request_id, tokens, target, sources)
@@ -66,8 +67,9 @@ class Decode(Role):
     def renew(self, request_id: str, source: Addresses) -> None:
         """Restarts the time-out of a request that waits at `source` while decode has no blocks."""
         message = Renew(request_id=check_request_id(request_id))
+        dial = self._dialler("source", source)
         with self._board.lock:
-            for peer in self._dial("source", source):
+            for peer in dial():
                 peer.send(message)
 
     async def offer(self, timeout: float | None = None) -> Offer:

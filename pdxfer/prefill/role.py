@@ -53,9 +53,10 @@ class Prefill(Role):
             pack_mapping("metadata", metadata),
             board.changed.sibling(),
         )
+        dial = None if to is None else self._dialler("to", to)
         with board.lock:
             board.check_open()
-            board.outbox.begin(request, None if to is None else self._dial("to", to))
+            board.outbox.begin(request, dial() if dial else None)
         return Outgoing(board, request, timeout)
 
     def _in_flight(self) -> int:

@@ -4,7 +4,6 @@ libzmq's own thread answers heartbeats, so a peer that holds its GIL is not take
 Everything here runs under the role's lock, which is what lets several threads share the sockets.
 """
 
-import contextlib
 import logging
 import time
 from collections.abc import Callable
@@ -156,8 +155,6 @@ class Channel:
 
     def dial(self, address: Address) -> Line:
         """Keeps trying until somebody answers. Frames queue meanwhile."""
-        with contextlib.suppress(OSError):  # ZeroMQ tries a name again, as it may appear later
-            address = address.resolved()
         socket = self._socket(zmq.DEALER, address)
         socket.reconnect_ivl, socket.reconnect_ivl_max, socket.handshake_ivl = 20, 200, 0
         if self._key:

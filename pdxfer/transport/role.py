@@ -2,8 +2,10 @@
 
 import abc
 import atexit
+import contextlib
 import os
 import threading
+from collections.abc import Callable
 from typing import Any, Self
 
 from pdxfer.cache.pool import KVPool
@@ -39,8 +41,9 @@ class Role(abc.ABC):
         """Shakes hands with one peer or several, ahead of the first request."""
         board = self._base
         timeout = board.options.patience(timeout)
+        dial = self._dialler("address", address)
         with board.lock:
-            peers = self._dial("address", address)
+            peers = dial()
             for peer in peers:
                 peer.waiters += 1
         try:
@@ -100,11 +103,18 @@ class Role(abc.ABC):
     @abc.abstractmethod
     def _in_flight(self) -> int: ...
 
-    def _dial(self, name: str, addresses: Addresses) -> list[Peer[Any, Any]]:
+    def _dialler(self, name: str, addresses: Addresses) -> Callable[[], list[Peer[Any, Any]]]:
+        """Looks up new host names now, which may be slow. Call the result under the lock."""
+        board = self._base
         parsed = [Address.parse(address) for address in address_list(name, addresses)]
         if len(set(parsed)) < len(parsed):
             raise InvalidArgument(f"{name} has an address twice: {', '.join(map(str, parsed))}.")
-        return [self._base.dial(address) for address in parsed]
+        numbers = {address: address for address in parsed}
+        for address in parsed:
+            if not board.dialled(address):
+                with contextlib.suppress(OSError):  # ZeroMQ tries again, as it may appear later
+                    numbers[address] = address.resolved()
+        return lambda: [board.dial(*pair) for pair in numbers.items()]
 
     def _shut_down(self) -> None:
         if os.getpid() != self._pid:  # a forked child has none of the threads

@@ -110,12 +110,12 @@ class Switchboard(abc.ABC, Generic[LinkT, LegT]):
     def dialled(self, address: Address) -> Peer[LinkT, LegT] | None:
         return self._dialled.get(address)
 
-    def dial(self, address: Address) -> Peer[LinkT, LegT]:
+    def dial(self, address: Address, resolved: Address) -> Peer[LinkT, LegT]:
         """The peer at an address, which may not have answered yet."""
         self.check_open()
         if address not in self._dialled:
             self._check_room(len(self._peers) + 1)
-            peer = self._add(self._channel.dial(address), f"{self._other} at {address}")
+            peer = self._add(self._channel.dial(resolved), f"{self._other} at {address}")
             self._dialled[address] = peer
             self._greet(peer)
         return self._dialled[address]
