@@ -8,6 +8,7 @@ import time
 from concurrent.futures import Future
 from typing import Any
 
+from pdxfer.cache.copier import Mark
 from pdxfer.cache.pending import Load
 from pdxfer.decode.incoming import Incoming
 from pdxfer.decode.role import Decode
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 
 _RENEWALS_IN_A_LEASE = 4
 _RETRY_SECONDS = 0.01
+_GPU_POLL_SECONDS = 0.001
 
 
 class Outcome(enum.Enum):
@@ -37,9 +39,11 @@ class Arrival:
         for future in (self._blocks, self._cancelled):
             future.set_running_or_notify_cancel()  # so that a task that waits cannot cancel it
         self._load: Load | None = None
+        self._after: Mark = None
 
-    def fill(self, order: Fill, load: Load | None) -> None:
-        self._load = load
+    def fill(self, order: Fill, load: Load | None, after: Mark) -> None:
+        """`after` stands for what vLLM has queued on the GPU, which may still touch the blocks."""
+        self._load, self._after = load, after
         self._blocks.set_result(order)
 
     def cancel(self) -> None:
@@ -72,6 +76,8 @@ class Arrival:
             except PdxferError as error:
                 log.warning("Request %r skips the cache: %r", self._request_id, error)
         if remote:
+            while self._after and not self._after.query():  # type: ignore[no-untyped-call]
+                await asyncio.sleep(_GPU_POLL_SECONDS)
             await remote.receive(order.block_ids, filled)
         elif filled < order.end:
             return Outcome.SHORT if order.prompt else Outcome.FAILED

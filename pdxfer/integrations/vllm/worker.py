@@ -159,7 +159,9 @@ class WorkerHalf:
                 cached_tokens=order.start,
             )
         self._filling.add(request_id)
-        self._arrivals[request_id][0].fill(order, load)
+        device = self._tensors.pool.device
+        after = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+        self._arrivals[request_id][0].fill(order, load, after)
 
     async def _find(self, request_id: str, prompt: Prompt) -> int:
         """It fetches from storage, so that a damaged page is a miss before blocks are promised."""
