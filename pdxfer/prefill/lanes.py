@@ -18,6 +18,7 @@ class LaneRule:
 
     lane: Lane
     put_from: int | None = None
+    why_not_mapped: str | None = None
 
     @classmethod
     def choose(
@@ -30,7 +31,7 @@ class LaneRule:
             return cls(Lane[wanted])
         if not unmapped:
             return cls(Lane.mapped)
-        return cls(Lane.packed, None if no_puts else _PUT_FROM_BYTES[medium])
+        return cls(Lane.packed, None if no_puts else _PUT_FROM_BYTES[medium], unmapped)
 
     @property
     def one_sided(self) -> bool:
@@ -38,4 +39,5 @@ class LaneRule:
 
     def __str__(self) -> str:
         longer = f", or put for runs from {self.put_from:,} bytes" if self.put_from else ""
-        return self.lane.name + longer
+        why = f", because {self.why_not_mapped}" if self.why_not_mapped else ""
+        return self.lane.name + longer + why

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 
 from pdxfer.cache.planner import BlockTables
-from pdxfer.errors import Aborted, InvalidState, PdxferError, PeerLost, PeerUnreachable
+from pdxfer.errors import Aborted, InvalidState, PdxferError, PeerLost, PeerUnreachable, Quarantined
 from pdxfer.prefill.board import PrefillBoard
 from pdxfer.prefill.outbox import Request
 from pdxfer.transport.facade import blocking
@@ -143,7 +143,11 @@ class Outgoing:
                     for leg in request.legs:
                         if leg.state not in SETTLED:
                             board.drop(leg.peer, PeerLost(f"{leg.peer} has stopped taking data."))
-                request.changed.block(lambda: request.settled, _CUT_SECONDS)
+                if not request.changed.block(lambda: request.settled, _CUT_SECONDS):
+                    raise Quarantined(
+                        f"The device may still be reading the blocks of request {request.id!r} "
+                        f"after {_CUT_SECONDS:g} s. Do not reuse them until abort() returns."
+                    )
 
 
 def _as_cause(error: BaseException) -> PdxferError:
