@@ -57,19 +57,10 @@ void bind_plan(nb::module_& module) {
       .def("__init__", make_plan)
       .def_prop_ro("bytes", [](const OwnedPlan& self) { return self.plan.bytes(); })
       .def("indexed", [](const OwnedPlan& self) { return to_numpy(IndexedPlan(self.on_host())); })
-      .def("count_runs",
-           [](const OwnedPlan& self) {
-             int64_t count = 0;
-             for_each_run(self.on_host(), [&](const Run&) { ++count; });
-             return count;
-           })
-      .def("runs", [](const OwnedPlan& self) {
-        std::vector<int64_t> runs;
-        for_each_run(self.on_host(), [&](const Run& run) {
-          runs.insert(runs.end(), {int64_t(run.src), int64_t(run.dst), run.bytes});
-        });
-        const size_t count = runs.size() / 3;
-        return to_numpy(std::move(runs), {count, 3});
+      .def("count_runs", [](const OwnedPlan& self) {
+        int64_t count = 0;
+        for_each_run(self.on_host(), [&](const Run&) { ++count; });
+        return count;
       });
 }
 

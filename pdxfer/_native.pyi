@@ -28,8 +28,6 @@ class CopyPlan:
         """The pairing's rows, and each token's block and position in source and destination."""
 
     def count_runs(self) -> int: ...
-    def runs(self) -> NDArray[np.int64]:
-        """A row of source address, destination address and bytes for each contiguous run."""
 
 class Executor:
     """See executor.h."""

@@ -1,6 +1,5 @@
 """The planner and the CPU executor, against plain torch indexing."""
 
-import ctypes
 import random
 
 import numpy as np
@@ -68,16 +67,6 @@ def test_executor_equals_torch_indexing_and_touches_nothing_else(simd, streaming
         plan, buffer, expected = random_case(seed, 4000 if seed % 10 == 0 else 150)
         executor.run(plan, streaming)
         assert torch.equal(buffer, expected), f"seed {seed}"
-
-
-def test_runs_are_the_same_copy():
-    for seed in range(100):
-        plan, buffer, expected = random_case(seed, 40)
-        runs = plan.runs()
-        for src, dst, size in runs.tolist():
-            ctypes.memmove(dst, src, size)
-        assert torch.equal(buffer, expected), f"seed {seed}"
-        assert (len(runs), runs[:, 2].sum()) == (plan.count_runs(), plan.bytes)
 
 
 @pytest.fixture
