@@ -3,9 +3,11 @@
 namespace pdxfer {
 namespace {
 
-// Sends take turns by the batch, so this bounds how long a small request waits behind a large one.
-constexpr int64_t kBatchBytes = 4 << 20;
-constexpr int64_t kMostBytesInFlight = 3 * kBatchBytes;
+// Sends take turns by the batch, so these bound how long a small request waits behind a large one:
+// about a millisecond for each. Every batch wakes decode, which makes smaller ones dear.
+constexpr int64_t kMappedBatchBytes = 16 << 20, kPutBatchBytes = 4 << 20;
+// A mapped batch counts as no more than a put one, so that a GPU has the next queued.
+constexpr int64_t kMostBytesInFlight = 3 * kPutBatchBytes;
 // Each row may become a put of its own, which UCX has to queue.
 constexpr int64_t kMostPutRows = 32 << 10;
 
@@ -122,7 +124,7 @@ bool Sender::start_batch() {
     }
     ++sequence_;
     ++send.batches;
-    bytes_in_flight_ += batch.bytes;
+    bytes_in_flight_ += std::min(batch.bytes, kPutBatchBytes);
     batches_.push_back(std::move(batch));
     return true;
   }
@@ -158,7 +160,8 @@ bool Sender::fill(Batch& batch, size_t index, int64_t end) {
 int64_t Sender::tokens_that_fit(const Batch& batch, const Piece& piece, Lane lane) const {
   if (batch.notice.entries.size() == kMostEntries) return 0;
   const int64_t token_bytes = piece.copy.token_bytes();
-  const int64_t tokens = (kBatchBytes - batch.bytes) / token_bytes;
+  const int64_t room = (lane == Lane::mapped ? kMappedBatchBytes : kPutBatchBytes) - batch.bytes;
+  const int64_t tokens = std::max<int64_t>(room, 0) / token_bytes;
   switch (lane) {
     case Lane::put:
       return std::min(tokens, (kMostPutRows - batch.put_rows) / piece.copy.heads);
@@ -226,7 +229,7 @@ bool Sender::advance_batches() {
 }
 
 void Sender::announce(Batch& batch) {
-  bytes_in_flight_ -= batch.bytes;
+  bytes_in_flight_ -= std::min(batch.bytes, kPutBatchBytes);
   if (Send* send = batch.send.get()) {
     const double time = now();
     for (const Entry& entry : batch.notice.entries) {
