@@ -9,8 +9,9 @@ NATIVE := $(shell find csrc -type f)
 demo: build
 	$(BIN)/pdxfer demo $(ARGS)
 
+# Many tests wait on a paused or silent peer, so even two cores have room for three at once.
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 lint: build
 	$(BIN)/ruff check .
