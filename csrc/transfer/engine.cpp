@@ -11,7 +11,9 @@
 namespace pdxfer {
 namespace {
 
-constexpr double kSpinSeconds = 100e-6;
+// Only in mid-stream. It outlasts the gap between two batches: a thread that sleeps there tends to
+// be woken on the core of the peer that is sending to it.
+constexpr double kSpinSeconds = 1e-3;
 constexpr timespec kNoWait{}, kDevicePoll{0, 20'000};
 constexpr uint64_t kWakeTag = 0;  // links are numbered from 1
 

@@ -111,6 +111,7 @@ class Case(BaseModel):
 
 def digest(pools: list[KVPool], ids: Ids) -> int:
     """Of the blocks' bytes, by plain torch indexing, in an order that no geometry changes."""
+    torch.set_num_threads(1)  # or its idle threads would still be spinning in the next timed run
     crc, first = 0, pools[0]
     for layer in first.layers:
         for tensor in first.spec.layer(layer).tensors:
