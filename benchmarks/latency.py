@@ -6,6 +6,7 @@ Times that span the two processes use CLOCK_MONOTONIC, which they share.
 import argparse
 import asyncio
 import contextlib
+import gc
 import itertools
 import multiprocessing
 import statistics
@@ -140,6 +141,7 @@ async def small_requests() -> None:
 
 async def scaling() -> None:
     async def cost(blocks=1000, requests=10, peers=1, pool=200_000):
+        gc.collect()  # the pool of the case before
         async with pair(TINY, pool, peers) as two:
             ids, times = np.random.default_rng(0).permutation(pool)[:blocks], []
             for _ in range(16):
