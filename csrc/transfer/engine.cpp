@@ -14,7 +14,10 @@ namespace {
 // Only in mid-stream. It outlasts the gap between two batches: a thread that sleeps there tends to
 // be woken on the core of the peer that is sending to it.
 constexpr double kSpinSeconds = 1e-3;
-constexpr timespec kNoWait{}, kDevicePoll{0, 20'000};
+// Waking a thread costs tens of microseconds, which a forward pass should not pay at each layer.
+// After a pause this long it can afford to.
+constexpr double kNapForSeconds = 0.25;
+constexpr timespec kNoWait{}, kDevicePoll{0, 20'000}, kNap{0, 250'000};
 constexpr uint64_t kWakeTag = 0;  // links are numbered from 1
 
 int checked(int result) {
@@ -119,7 +122,16 @@ void Engine::enqueue(std::function<void()> command) {
 
 void Engine::wake() {
   changed_ = true;
-  if (sleeping_.exchange(false)) eventfd_write(wake_fd_, 1);
+  if (phase_.exchange(Phase::awake) != Phase::awake) eventfd_write(wake_fd_, 1);
+}
+
+void Engine::hint() {
+  changed_ = true;
+  if (phase_ == Phase::asleep) wake();
+}
+
+void Engine::hurry() {
+  if (changed_) wake();
 }
 
 void Engine::publish(Event event) {
@@ -189,13 +201,13 @@ bool Engine::finish_closing() {
 }
 
 void Engine::rest() {
-  bool imminent = false, polling = false;
+  Urgency urgency = Urgency::asleep;
   for (auto& [id, slot] : slots_) {
-    const Urgency urgency = slot.broken ? Urgency::asleep : slot.link->urgency();
-    imminent |= urgency != Urgency::asleep;
-    polling |= urgency == Urgency::polling || slot.closing;
+    if (slot.closing) urgency = Urgency::polling;
+    if (!slot.broken) urgency = std::max(urgency, slot.link->urgency());
   }
-  if (imminent && now() - last_work_ < kSpinSeconds) {
+  const double idle = now() - last_work_;
+  if (urgency >= Urgency::imminent && idle < kSpinSeconds) {
     std::this_thread::yield();
     if (slots_.size() > 1) poll(&kNoWait);
     return;
@@ -206,9 +218,12 @@ void Engine::rest() {
     slot.armed = true;
     has_news |= guarded(id, slot, [](Link& link) { return !link.connection().arm(); });
   }
-  sleeping_ = true;
-  poll(has_news || changed_ ? &kNoWait : polling ? &kDevicePoll : nullptr);
-  sleeping_ = false;
+  const timespec* timeout = nullptr;
+  if (urgency >= Urgency::napping && idle < kNapForSeconds) timeout = &kNap;
+  if (urgency == Urgency::polling) timeout = &kDevicePoll;
+  phase_ = timeout ? Phase::napping : Phase::asleep;
+  poll(has_news || changed_ ? &kNoWait : timeout);
+  phase_ = Phase::awake;
 }
 
 // Waits for an event, and wakes the links that have one.

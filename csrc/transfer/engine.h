@@ -22,8 +22,10 @@ class Engine {
   void post(uint64_t link, std::function<void(Link&)> action);
   // Reports EventKind::closed.
   void close(uint64_t link);
-  // Has the links look again, after a Source changed.
-  void wake();
+  // Has the links look again, after a Source changed: within a nap, and usually at no cost.
+  void hint();
+  // Cuts a nap short, if there is a hint that the links have not seen.
+  void hurry();
   // Closes the remaining links and ends the thread.
   void shut_down();
 
@@ -37,6 +39,9 @@ class Engine {
     bool armed = false, broken = false, closing = false;
   };
 
+  enum class Phase { awake, napping, asleep };
+
+  void wake();
   void run();
   bool turn();
   bool run_commands();
@@ -51,7 +56,8 @@ class Engine {
 
   const int epoll_fd_, wake_fd_, events_fd_;
   std::atomic<uint64_t> last_link_ = 0;
-  std::atomic<bool> changed_ = false, sleeping_ = false;
+  std::atomic<bool> changed_ = false;
+  std::atomic<Phase> phase_ = Phase::awake;
   std::mutex mutex_;
   std::vector<std::function<void()>> commands_;
   std::vector<Event> events_;

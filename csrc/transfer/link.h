@@ -27,10 +27,11 @@ struct Event {
   std::string text;
 };
 
-// When a link that has nothing to do right now should be looked at again.
+// When a link that has nothing to do right now should be looked at again. Most urgent last.
 enum class Urgency {
   asleep,    // at UCX's next event, or Python's
-  imminent,  // the same, but it is so near that sleeping would cost more than spinning
+  napping,   // the same, and now and then: it waits for layers, whose caller is spared the waking
+  imminent,  // at an event so near that sleeping would cost more than spinning
   polling,   // shortly: it waits for a device, which cannot wake the thread
 };
 

@@ -107,7 +107,7 @@ void bind_requests(nb::module_& module) {
       .def("set_ids", [](SourceHandle& self, size_t table, size_t first,
                          const HostIds& ids) { self.source->set_ids(table, first, as_span(ids)); })
       .def("ready", [](SourceHandle& self, size_t layer, int64_t end, uint64_t event) {
-        if (self.source->add({int64_t(layer), end, event})) self.engine->wake();
+        if (self.source->add({int64_t(layer), end, event})) self.engine->hint();
       });
   nb::class_<Handle<Send>>(module, "Send")
       .def_prop_ro("written", [](Handle<Send>& self) { return self->written.load(); })
@@ -198,6 +198,7 @@ void bind_engine(nb::module_& module) {
   nb::class_<Engine>(module, "Engine")
       .def(nb::init<>())
       .def_prop_ro("events_fd", &Engine::events_fd)
+      .def("hurry", &Engine::hurry)
       .def("shut_down", &Engine::shut_down, NoGil())
       .def("take_events", [](Engine& self) {
         nb::list events;

@@ -65,7 +65,8 @@ bool Sender::step() {
 
 Urgency Sender::urgency() const {
   if (awaits_event_ || (!batches_.empty() && !batches_.back().flush)) return Urgency::polling;
-  return batches_.empty() && slot_holders_.empty() ? Urgency::asleep : Urgency::imminent;
+  if (!batches_.empty() || !slot_holders_.empty()) return Urgency::imminent;
+  return turns_.empty() ? Urgency::asleep : Urgency::napping;
 }
 
 void Sender::close() {
@@ -117,7 +118,7 @@ bool Sender::start_batch() {
     if (batch.notice.entries.empty()) continue;
 
     submit(mapped_, Reuse::later);
-    batch.ticket = submit(gathered_, Reuse::soon);
+    batch.ticket = gather(batch.slot_bytes);
     if (batch.slot_bytes) {
       slot_holders_.push_back(sequence_);
       ++slots_used_;
@@ -202,6 +203,14 @@ void Sender::write(Batch& batch, const Piece& piece, Lane lane, int64_t start, i
   const int64_t bytes = (end - start) * copy.token_bytes();
   batch.bytes += bytes;
   batch.send->bytes[size_t(lane)] += bytes;
+}
+
+Executor::Ticket Sender::gather(int64_t frame_bytes) {
+  if (!remotes_.back().mapped_at) return submit(gathered_, Reuse::soon);
+  const double began = now();
+  const Executor::Ticket ticket = submit(gathered_, stores_.choice());
+  if (frame_bytes >= ring_.slot_bytes / 4) stores_.record((now() - began) / frame_bytes);
+  return ticket;
 }
 
 bool Sender::advance_batches() {

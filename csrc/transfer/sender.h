@@ -6,6 +6,7 @@
 
 #include "transfer/link.h"
 #include "transfer/source.h"
+#include "transfer/store_trial.h"
 
 namespace pdxfer {
 
@@ -42,8 +43,7 @@ struct Remote {
 class Sender final : public Link {
  public:
   // The last of `locals` and of `remotes` is the ring, and `locals` has nothing else if no card
-  // can read the pool. `staging` is where frames are gathered
-  // unless the peer's ring is mapped.
+  // can read the pool. `staging` is where frames are gathered unless the peer's ring is mapped.
   Sender(LinkParts parts, Executor& executor, std::vector<std::shared_ptr<Registration>> locals,
          std::vector<Remote> remotes, uint64_t staging);
 
@@ -68,6 +68,7 @@ class Sender final : public Link {
   bool fill(Batch& batch, size_t piece, int64_t end);
   int64_t tokens_that_fit(const Batch& batch, const Piece& piece, Lane lane) const;
   void write(Batch& batch, const Piece& piece, Lane lane, int64_t start, int64_t end);
+  Executor::Ticket gather(int64_t frame_bytes);
   bool advance_batches();
   void announce(Batch& batch);
   void settle(Send& send);
@@ -81,6 +82,7 @@ class Sender final : public Link {
   std::deque<std::shared_ptr<Send>> turns_;
   std::deque<Batch> batches_;
   PlanList mapped_, gathered_;
+  StoreTrial stores_{ring_.slots};
   int64_t bytes_in_flight_ = 0;
   uint64_t sequence_ = 0, credited_ = 0, slots_used_ = 0;
   std::deque<uint64_t> slot_holders_;  // the sequence numbers of frames that decode still needs

@@ -89,6 +89,7 @@ class Outgoing:
                 if self._is_open and not request.error:
                     self._is_open = False
                     self._source.check_complete()
+                    board.engine.hurry()
                     board.outbox.finish(request, self._result)
             left = timeout
             while not await request.changed.wait(lambda: request.ended, left):

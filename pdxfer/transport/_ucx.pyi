@@ -49,6 +49,9 @@ class Engine:
     def take_events(self) -> list[tuple[EventKind, int, int, str]]:
         """The kind, link, transfer and text of each."""
 
+    def hurry(self) -> None:
+        """Has it look at once at the layers that it would find after its nap."""
+
     def shut_down(self) -> None: ...
 
 class Extent:
