@@ -1,4 +1,5 @@
 // pdxfer._native: plans, the CPU executor and the block ledger. See _native.pyi.
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -121,10 +122,15 @@ nb::ndarray<nb::numpy, uint8_t> map_memory(int fd, size_t size, bool fresh) {
   return {mapping->data(), {size}, owner};
 }
 
-std::span<const int64_t> in_range(const Ledger& ledger, const HostIds& ids) {
+std::optional<int64_t> first_outside(const HostIds& ids, int64_t blocks) {
   for (int64_t id : as_span(ids)) {
-    if (id < 0 || id >= ledger.size()) throw std::out_of_range("a block id is outside the pool");
+    if (id < 0 || id >= blocks) return id;
   }
+  return std::nullopt;
+}
+
+std::span<const int64_t> in_range(const Ledger& ledger, const HostIds& ids) {
+  if (first_outside(ids, ledger.size())) throw std::out_of_range("a block id is outside the pool");
   return as_span(ids);
 }
 
@@ -156,5 +162,6 @@ NB_MODULE(_native, module) {
   pdxfer::bind_plan(module);
   pdxfer::bind_executors(module);
   pdxfer::bind_ledger(module);
+  module.def("first_outside", pdxfer::first_outside);
   module.def("map_memory", pdxfer::map_memory);
 }

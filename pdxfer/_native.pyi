@@ -59,6 +59,9 @@ def map_memory(fd: int, size: int, fresh: bool, /) -> NDArray[np.uint8]:
     `fresh` says that nobody has used the memory yet. Raises OSError.
     """
 
+def first_outside(ids: NDArray[np.int64], blocks: int, /) -> int | None:
+    """The first id that a pool of `blocks` does not have."""
+
 class Ledger:
     """The claims on each block, a bit for each. Every call is atomic."""
 

@@ -40,13 +40,13 @@ class Copier:
     def __init__(self, device: torch.device) -> None:
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
-        self.device = device
-        self.has_kernels = device.type == "cuda" and not kernel_fault(device)
+        self.device, self.on_gpu = device, device.type == "cuda"
+        self.has_kernels = self.on_gpu and not kernel_fault(device)
         self._copies: CpuExecutor | cuda.CudaExecutor | TorchCopies | None
         if self.has_kernels:
             self._copies = cuda.CudaExecutor(device.index)
         else:
-            self._copies = TorchCopies(device) if device.type == "cuda" else cpu_executor()
+            self._copies = TorchCopies(device) if self.on_gpu else cpu_executor()
 
     @property
     def executor(self) -> Executor:
@@ -56,7 +56,7 @@ class Copier:
 
     def mark(self) -> Mark:
         """Stands for the work that this thread has given the device so far."""
-        if self.device.type != "cuda":
+        if not self.on_gpu:
             return None
         event = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
         event.record(torch.cuda.current_stream(self.device))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from pdxfer._native import CopyPlan, CpuExecutor
+from pdxfer._native import CopyPlan, CpuExecutor, first_outside
 from pdxfer.errors import InvalidArgument, InvalidBlocks, Unsupported
 
 Ids = NDArray[np.int64]
@@ -178,11 +178,8 @@ def used_ids(ids: Ids, block_size: int, blocks: int, start: int, end: int) -> Id
 
 
 def check_in_pool(ids: Ids, blocks: int) -> None:
-    unsigned = ids.view(np.uint64)  # a negative id becomes a huge one
-    if len(ids) and unsigned.max() >= blocks:
-        raise InvalidBlocks(
-            f"Block id {ids[unsigned.argmax()]} is outside the pool, which has 0 to {blocks - 1}."
-        )
+    if (block := first_outside(ids, blocks)) is not None:
+        raise InvalidBlocks(f"Block id {block} is outside the pool, which has 0 to {blocks - 1}.")
 
 
 def check_distinct(ids: Ids) -> None:

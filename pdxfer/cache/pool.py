@@ -86,11 +86,7 @@ class KVPool:
         self._blocks.free(as_ids(block_ids))
 
     def _check_layer(self, layer: int) -> int:
-        if layer not in self.layers:
-            raise InvalidLayer(
-                f"This rank holds layers {self.layers[0]} to {self.layers[-1]}, not {layer!r}."
-            )
-        return int(layer)
+        return check_layer(layer, self.layers)
 
     def _place(self, spec: KVSpec, shard: Shard | None) -> None:
         if not isinstance(spec, KVSpec) or not isinstance(shard, Shard | None):
@@ -175,6 +171,12 @@ class KVPool:
                 "overlap, as those of an expanded tensor do."
             )
         return view
+
+
+def check_layer(layer: int, layers: range) -> int:
+    if layer not in layers:
+        raise InvalidLayer(f"This rank holds layers {layers[0]} to {layers[-1]}, not {layer!r}.")
+    return int(layer)
 
 
 def _usable_device(device: str | torch.device) -> torch.device:

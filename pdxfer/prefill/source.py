@@ -8,6 +8,7 @@ import torch
 from pdxfer.cache.copier import Mark
 from pdxfer.cache.parsing import whole_number
 from pdxfer.cache.planner import BlockTables, Ids, check_distinct, check_in_pool
+from pdxfer.cache.pool import check_layer
 from pdxfer.errors import InvalidArgument, InvalidBlocks, InvalidLayer
 from pdxfer.transport import _ucx
 from pdxfer.transport.arguments import ids_by_table
@@ -23,37 +24,37 @@ class Source:
     def __init__(
         self, engine: _ucx.Engine, fabric: Fabric, block_ids: BlockTables, tokens: int
     ) -> None:
-        self.tokens = tokens
-        self._pool, self._mark = fabric.pool, fabric.copier.mark
-        self._spec = spec = self._pool.spec
+        # Not the pool itself, which a request that waits for the collector must not keep alive.
+        pool = fabric.pool
+        self._spec, self._layers, self._table_blocks = pool.spec, pool.layers, pool._table_blocks
+        self._mark = fabric.copier.mark if fabric.copier.on_gpu else None
+        self.tokens, self._blocks = tokens, pool.spec.blocks_for(tokens)
+        self._whole_blocks = pool.spec.opaque
         self._lock = threading.Lock()
-        self._blocks = spec.blocks_for(tokens)
-        self._ids = {table: np.empty(0, np.int64) for table in self._pool._table_blocks}
-        self._tokens_with_blocks = dict.fromkeys(self._ids, 0)
+        self._ids: dict[str, Ids] = {}
+        self._tokens_with_blocks = 0  # in every table
         # By layer: the tokens before this one have been given, or _GIVEN for all.
-        self._reached = dict.fromkeys(self._pool.layers, 0)
+        self._reached = dict.fromkeys(pool.layers, 0)
         # Ranges that came before their turn, by layer and first token.
         self._early: dict[int, dict[int, tuple[int, Mark]]] = {}
         self._events: list[torch.cuda.Event] = []  # alive for as long as the engine may query them
-        self.native = _ucx.Source(engine, len(self._ids), self._blocks)
+        self.native = _ucx.Source(engine, len(self._table_blocks), self._blocks)
         self.extend(block_ids)
 
     def extend(self, block_ids: BlockTables) -> None:
-        added = ids_by_table(block_ids, self._ids)
+        joined, size = ids_by_table(block_ids, self._table_blocks), self._spec.block_size
         with self._lock:
-            joined = {table: np.concatenate((self._ids[table], added[table])) for table in added}
+            for table, known in self._ids.items():
+                joined[table] = np.concatenate((known, joined[table]))
             for table, ids in joined.items():
                 # An engine may have recycled the blocks before a window.
-                live = ids[
-                    token_span(self._spec, table, self.tokens, 0)[0] // self._spec.block_size :
-                ]
-                check_in_pool(live, self._pool._table_blocks[table])
+                live = ids[token_span(self._spec, table, self.tokens, 0)[0] // size :]
+                check_in_pool(live, self._table_blocks[table])
                 check_distinct(live)
             for number, (table, ids) in enumerate(joined.items()):
-                known = min(len(self._ids[table]), self._blocks)
-                self.native.set_ids(number, known, ids[known : self._blocks])
-                self._ids[table] = ids
-                self._tokens_with_blocks[table] = len(ids) * self._spec.block_size
+                first = min(len(self._ids.get(table, ())), self._blocks)
+                self.native.set_ids(number, first, ids[first : self._blocks])
+            self._ids, self._tokens_with_blocks = joined, min(map(len, joined.values())) * size
 
     def ids_so_far(self, table: str, end: int) -> Ids:
         """Ids for the tokens before `end`, to estimate run lengths. Unknown ones count as apart."""
@@ -63,21 +64,24 @@ class Source:
 
     def give(self, layer: int, start: int, end: int | None, event: Mark) -> None:
         if type(layer) is not int or layer not in self._reached:
-            layer = self._pool._check_layer(layer)
+            layer = check_layer(layer, self._layers)
         if end is None and start == 0:
             end = self.tokens
         else:
             start = whole_number("start", start, 0, self.tokens)
             end = whole_number("end", self.tokens if end is None else end, start, self.tokens)
         if event is None:
-            event = self._mark()
+            event = self._mark() if self._mark else None
         elif not isinstance(event, torch.cuda.Event):
             raise InvalidArgument(f"event is a {type(event).__name__}, not a torch.cuda.Event.")
-        elif self._pool.device.type != "cuda":
+        elif not self._mark:
             raise InvalidArgument("event is for a pool on a GPU, and this one is on the CPU.")
         elif not event.cuda_event:
             raise InvalidArgument("event was never recorded. Call its record() first.")
         with self._lock:
+            in_turn = start == self._reached[layer] and layer not in self._early
+            if in_turn and end <= self._tokens_with_blocks:
+                return self._pass_on(layer, end, event)
             self._check(layer, start, end)
             if start == self._reached[layer]:
                 self._pass_on(layer, end, event)
@@ -106,17 +110,16 @@ class Source:
             raise InvalidLayer(
                 f"Layer {layer} was given twice, for some of tokens {start} to {end}."
             )
-        table = self._spec.layer(layer).table
-        if end > self._tokens_with_blocks[table]:
+        blocks = len(self._ids[self._spec.layer(layer).table])
+        if end > blocks * self._spec.block_size:
             raise InvalidBlocks(
                 f"{end} tokens need {self._spec.blocks_for(end)} blocks of "
-                f"{self._spec.block_size}, and {len(self._ids[table])} were given. "
-                "Pass more to send() or extend()."
+                f"{self._spec.block_size}, and {blocks} were given. Pass more to send() or extend()."
             )
 
     def _pass_on(self, layer: int, end: int, event: Mark) -> None:
         self._reached[layer] = _GIVEN if end == self.tokens else end
-        if self._spec.opaque:  # only whole blocks move
+        if self._whole_blocks:
             size = self._spec.block_size
             end = self._blocks * size if end == self.tokens else end - end % size
         if event:

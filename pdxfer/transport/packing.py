@@ -15,6 +15,8 @@ MAX_DEPTH = 32
 # Items are counted only as their list ends, so long nested lists must be ruled out ahead.
 # Only a grant is this large, and its ids are bytes.
 _LARGE_BYTES, _LONGEST_IN_LARGE = 8 << 20, 1024
+# Up to here msgpack's own limits, which are the length of the data, are enough.
+_SMALL_BYTES = 1024
 _EMPTY = b"\x80"
 
 
@@ -24,31 +26,9 @@ def pack(value: object) -> bytes:
 
 
 def unpack(data: bytes) -> Any:
-    items = 0
-
-    def count(container: Any) -> Any:
-        nonlocal items
-        items += len(container) + 1
-        if items > MAX_ITEMS:
-            raise ValueError(f"it has more than {MAX_ITEMS} items")
-        return container
-
-    # Lists are allocated at the length that they claim, which skipping proves without allocating.
-    longest = min(len(data), MAX_ITEMS) if len(data) <= _LARGE_BYTES else _LONGEST_IN_LARGE
-    limits = {"max_array_len": longest, "max_map_len": longest}
     try:
-        if len(data) > 1024:
-            skipper = msgpack.Unpacker(max_buffer_size=len(data), read_size=len(data), **limits)
-            skipper.feed(data)
-            skipper.skip()
-        return msgpack.unpackb(
-            data,
-            strict_map_key=False,
-            list_hook=count,
-            object_hook=count,
-            ext_hook=_refuse_extension,
-            **limits,
-        )
+        limits = _limits(data) if len(data) > _SMALL_BYTES else {}
+        return msgpack.unpackb(data, strict_map_key=False, ext_hook=_refuse_extension, **limits)
     except (ValueError, TypeError, msgpack.UnpackException) as error:
         raise ProtocolError(f"A message cannot be read: {type(error).__name__} {error}") from None
 
@@ -84,6 +64,25 @@ def unpack_mapping(data: bytes) -> dict[str, Any]:
         if not level:
             return mapping
     raise ProtocolError(f"It is nested more than {MAX_DEPTH} deep.")
+
+
+def _limits(data: bytes) -> dict[str, Any]:
+    items = 0
+
+    def count(container: Any) -> Any:
+        nonlocal items
+        items += len(container) + 1
+        if items > MAX_ITEMS:
+            raise ValueError(f"it has more than {MAX_ITEMS} items")
+        return container
+
+    # Lists are allocated at the length that they claim, which skipping proves without allocating.
+    longest = min(len(data), MAX_ITEMS) if len(data) <= _LARGE_BYTES else _LONGEST_IN_LARGE
+    limits = {"max_array_len": longest, "max_map_len": longest}
+    skipper = msgpack.Unpacker(max_buffer_size=len(data), read_size=len(data), **limits)
+    skipper.feed(data)
+    skipper.skip()
+    return {"list_hook": count, "object_hook": count, **limits}
 
 
 def _plain(value: object) -> object:

@@ -3,12 +3,12 @@
 A step that a table lacks is one that the protocol does not allow.
 """
 
-from enum import Enum, auto
+from enum import StrEnum, auto
 
 from pdxfer.errors import ProtocolError
 
 
-class State(Enum):
+class State(StrEnum):
     OFFERED = auto()
     WRITING = auto()
     LANDED = auto()  # decode has the bytes, and waits for Finish
@@ -19,7 +19,7 @@ class State(Enum):
     FAILED = auto()
 
 
-class Step(Enum):
+class Step(StrEnum):
     GRANT = auto()
     LAND = auto()
     COMPLETE = auto()
