@@ -3,8 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from pdxfer.cache.budget import HostBudget
-from pdxfer.cache.host_pool import HostPool
+from pdxfer.cache.host.budget import HostBudget
+from pdxfer.cache.host.pool import HostPool
 from pdxfer.cache.pool import KVPool
 from pdxfer.cache.shard import Shard
 from pdxfer.cache.spec import KVSpec, LayerSpec, TensorSpec

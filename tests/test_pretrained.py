@@ -6,7 +6,7 @@ import pytest
 
 import pdxfer
 from pdxfer import KVSpec, TensorSpec
-from pdxfer.cache.families import DEFAULTS
+from pdxfer.cache.pretrained.families import DEFAULTS
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

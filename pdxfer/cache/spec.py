@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from pdxfer.cache.config_file import read_config
 from pdxfer.cache.parsing import dtype_name, whole_number
+from pdxfer.cache.pretrained.config_file import read_config
 from pdxfer.errors import InvalidArgument
 
 MAX_LAYERS = 1024
@@ -172,7 +172,7 @@ class KVSpec:
     @staticmethod
     def from_pretrained(source: str | os.PathLike[str], **fields: Any) -> "KVSpec":
         """Reads the config.json of a hub name or a folder, or that file. `fields` win over it."""
-        from pdxfer.cache.pretrained import spec_from_config  # which imports this module
+        from pdxfer.cache.pretrained.derive import spec_from_config  # which imports this module
 
         return spec_from_config(*read_config(source, fields.get("revision")), fields)
 

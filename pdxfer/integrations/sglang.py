@@ -19,8 +19,8 @@ from sglang.srt.mem_cache.hicache_storage import (
     l3_page_span,
 )
 
-from pdxfer.cache.naming import fingerprint
 from pdxfer.cache.storage import Buffers, PageFormat, Part, Storage, StorageUrl, open_storage
+from pdxfer.cache.tiered.naming import fingerprint
 from pdxfer.errors import InvalidArgument, Unsupported
 
 __all__ = ["PdxferStorage"]

@@ -5,11 +5,11 @@ from typing import Any, Self
 
 import torch
 
-from pdxfer.cache.config_file import model_name
 from pdxfer.cache.parsing import whole_number
 from pdxfer.cache.planner import BlockTables, check_distinct, check_in_pool
 from pdxfer.cache.pool import KVPool
-from pdxfer.cache.pretrained import spec_from_config
+from pdxfer.cache.pretrained.config_file import model_name
+from pdxfer.cache.pretrained.derive import spec_from_config
 from pdxfer.cache.spec import MAX_TOKENS, KVSpec
 from pdxfer.decode.incoming import Incoming
 from pdxfer.errors import InvalidArgument, InvalidBlocks, SpecMismatch, Unsupported

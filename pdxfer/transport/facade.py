@@ -3,7 +3,7 @@
 from collections.abc import Coroutine
 from typing import Any, TypeVar, cast
 
-from pdxfer.cache.pending import Pending
+from pdxfer.cache.tiered.pending import Pending
 from pdxfer.errors import InvalidArgument
 from pdxfer.transport.signals import waits_block
 

@@ -3,7 +3,7 @@ from cache_support import SPEC
 
 import pdxfer
 from pdxfer import HostBudget, HostPool, KVPool, Shard
-from pdxfer.cache import budget
+from pdxfer.cache.host import budget
 
 GIB, MIB = 1 << 30, 1 << 20
 

@@ -28,8 +28,8 @@ from cache_support import (
 
 import pdxfer
 from pdxfer import HostPool, Shard
-from pdxfer.cache.hashing import page_keys
 from pdxfer.cache.storage import Buffers, PageFormat, Part, open_storage
+from pdxfer.cache.tiered.hashing import page_keys
 
 A, B, C = (prompt(64, seed) for seed in range(3))
 FILE_BYTES = 4096 + 3 * 2 * 4 * 32 * 2 * 16

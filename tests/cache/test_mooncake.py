@@ -33,9 +33,9 @@ from cache_support import (
 
 import pdxfer
 from pdxfer import Shard
-from pdxfer.cache.hashing import page_keys
 from pdxfer.cache.storage import open_storage
 from pdxfer.cache.storage.mooncake import MooncakeStorage
+from pdxfer.cache.tiered.hashing import page_keys
 from pdxfer.cli.measure.cache import Bench, Workload
 
 A, B = prompt(64), prompt(64, seed=1)

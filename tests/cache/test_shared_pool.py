@@ -26,8 +26,8 @@ import pdxfer
 from pdxfer import Shard
 from pdxfer._index import PrefixIndex
 from pdxfer.cache.copier import Copier
-from pdxfer.cache.hashing import page_keys
-from pdxfer.cache.prefix import Lease
+from pdxfer.cache.tiered.hashing import page_keys
+from pdxfer.cache.tiered.prefix import Lease
 
 A, B, C = (prompt(64, seed) for seed in range(3))
 IDS = [0, 1, 2, 3]

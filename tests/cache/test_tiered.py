@@ -31,7 +31,7 @@ from cache_support import (
 import pdxfer
 from pdxfer import KVPool, LayerSpec, Shard, TieredCache
 from pdxfer.cache.copier import Copier
-from pdxfer.cache.hashing import page_keys
+from pdxfer.cache.tiered.hashing import page_keys
 
 A, B, C = (prompt(64, seed) for seed in range(3))
 

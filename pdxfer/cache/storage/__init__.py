@@ -4,7 +4,7 @@ import importlib
 from importlib.metadata import entry_points
 from os import PathLike
 
-from pdxfer.cache.host_pool import Buffers
+from pdxfer.cache.host.pool import Buffers
 from pdxfer.cache.storage.base import PageFormat, Part, Storage, StorageUrl, Usage
 from pdxfer.errors import InvalidArgument, Unsupported
 

@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 import torch
 
-from pdxfer.cache.host_pool import Buffers
+from pdxfer.cache.host.pool import Buffers
 from pdxfer.cache.shard import Shard
 from pdxfer.errors import InvalidArgument, Unsupported
 

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import torch
 
-from pdxfer.cache.host_layout import ALIGNMENT
-from pdxfer.cache.host_pool import Buffers, huge_pages
+from pdxfer.cache.host.layout import ALIGNMENT
+from pdxfer.cache.host.pool import Buffers, huge_pages
 from pdxfer.cache.parsing import parse_size
 from pdxfer.cache.storage import page_file
 from pdxfer.cache.storage.base import PageFormat, Storage, StorageUrl, Usage

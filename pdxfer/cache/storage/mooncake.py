@@ -13,7 +13,7 @@ from urllib.parse import quote, urlsplit
 
 import torch
 
-from pdxfer.cache.host_pool import Buffers
+from pdxfer.cache.host.pool import Buffers
 from pdxfer.cache.parsing import parse_size
 from pdxfer.cache.storage.base import PageFormat, Part, Storage, StorageUrl, Usage
 from pdxfer.errors import InvalidArgument, OutOfMemory, StorageError, Unsupported

@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 
 from pdxfer._native import CpuExecutor
-from pdxfer.cache.host_layout import ALIGNMENT, aligned
+from pdxfer.cache.host.layout import ALIGNMENT, aligned
 from pdxfer.cache.planner import Ids, Pairing, View
 
 VERSION = 1

@@ -11,8 +11,8 @@ from rich.console import Console
 
 from pdxfer.cache.pool import _usable_device
 from pdxfer.cache.shard import Shard
-from pdxfer.cache.shared_pool import shared_path
 from pdxfer.cache.storage import open_storage
+from pdxfer.cache.tiered.shared_pool import shared_path
 from pdxfer.cli.children import Child
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.table import Table
 
 from pdxfer.cache.shard import Shard
-from pdxfer.cache.shared_pool import shared_path
 from pdxfer.cache.tiered import check_cacheable
+from pdxfer.cache.tiered.shared_pool import shared_path
 from pdxfer.cli.children import Child, next_to_speak
 from pdxfer.cli.demo.messages import (
     Address,

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from pdxfer.cache.copier import Mark
-from pdxfer.cache.pending import Load
+from pdxfer.cache.tiered.pending import Load
 from pdxfer.decode.incoming import Incoming
 from pdxfer.decode.role import Decode
 from pdxfer.errors import Aborted, InvalidState, PdxferError, Quarantined

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from vllm.v1.request import Request
 
-from pdxfer.cache.hashing import page_keys
 from pdxfer.cache.shard import MAX_RANKS
+from pdxfer.cache.tiered.hashing import page_keys
 from pdxfer.errors import InvalidArgument
 from pdxfer.integrations.vllm.orders import Prompt, Ticket
 from pdxfer.integrations.vllm.settings import Settings

@@ -11,8 +11,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransfe
 from vllm.utils.network_utils import get_ip
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from pdxfer.cache.pending import Pending
 from pdxfer.cache.tiered import TieredCache
+from pdxfer.cache.tiered.pending import Pending
 from pdxfer.decode.role import Decode
 from pdxfer.errors import PdxferError
 from pdxfer.integrations.vllm import orders

@@ -10,22 +10,22 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, Self, TypedDict, TypeVar, Unpack
 
-from pdxfer.cache.budget import HostBudget
-from pdxfer.cache.controller import WRITE_POLICIES, Controller
-from pdxfer.cache.hashing import Content, TokenIds, page_keys
-from pdxfer.cache.host_layout import HostLayout
-from pdxfer.cache.host_pool import HostPool
-from pdxfer.cache.naming import Naming
+from pdxfer.cache.host.budget import HostBudget
+from pdxfer.cache.host.layout import HostLayout
+from pdxfer.cache.host.pool import HostPool
+from pdxfer.cache.host.ranks import Group
 from pdxfer.cache.parsing import choice, seconds, whole_number
-from pdxfer.cache.pending import Load, Pending, Request, give
 from pdxfer.cache.planner import BlockTables, check_distinct
 from pdxfer.cache.pool import KVPool
-from pdxfer.cache.prefix import private_index
-from pdxfer.cache.ranks import Group
-from pdxfer.cache.shared_pool import SharedHostPool
 from pdxfer.cache.spec import KVSpec
 from pdxfer.cache.storage import Storage, open_storage
-from pdxfer.cache.storage_tier import StorageTier
+from pdxfer.cache.tiered.controller import WRITE_POLICIES, Controller
+from pdxfer.cache.tiered.hashing import Content, TokenIds, page_keys
+from pdxfer.cache.tiered.naming import Naming
+from pdxfer.cache.tiered.pending import Load, Pending, Request, give
+from pdxfer.cache.tiered.prefix import private_index
+from pdxfer.cache.tiered.shared_pool import SharedHostPool
+from pdxfer.cache.tiered.storage_tier import StorageTier
 from pdxfer.cache.workers import Workers
 from pdxfer.errors import InvalidArgument, InvalidBlocks, InvalidState, Unsupported
 

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from pdxfer.cache.families import DEFAULTS, SPELLINGS, UNSUPPORTED
 from pdxfer.cache.parsing import whole_number
+from pdxfer.cache.pretrained.families import DEFAULTS, SPELLINGS, UNSUPPORTED
 from pdxfer.cache.spec import MAX_LAYERS, KVSpec, LayerSpec, TensorSpec
 from pdxfer.errors import InvalidArgument, Unsupported
 

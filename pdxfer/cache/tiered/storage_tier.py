@@ -15,13 +15,13 @@ from functools import partial
 from typing import TypeVar
 
 from pdxfer._index import PrefixIndex
-from pdxfer.cache.hashing import KEY_BYTES
-from pdxfer.cache.host_pool import Buffers, HostPool
-from pdxfer.cache.naming import Naming
-from pdxfer.cache.pending import Request
+from pdxfer.cache.host.pool import Buffers, HostPool
 from pdxfer.cache.planner import Ids
-from pdxfer.cache.prefix import Lease
 from pdxfer.cache.storage import Storage
+from pdxfer.cache.tiered.hashing import KEY_BYTES
+from pdxfer.cache.tiered.naming import Naming
+from pdxfer.cache.tiered.pending import Request
+from pdxfer.cache.tiered.prefix import Lease
 from pdxfer.cache.workers import Workers
 from pdxfer.errors import PdxferError, StorageError, Timeout
 

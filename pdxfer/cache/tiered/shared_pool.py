@@ -22,12 +22,12 @@ import numpy as np
 import torch
 
 from pdxfer._index import MOST_MEMBERS, PrefixIndex
-from pdxfer.cache.budget import HostBudget
-from pdxfer.cache.host_layout import ALIGNMENT, aligned
-from pdxfer.cache.host_pool import HUGE_PAGE, HostPool
-from pdxfer.cache.naming import fingerprint, geometry
+from pdxfer.cache.host.budget import HostBudget
+from pdxfer.cache.host.layout import ALIGNMENT, aligned
+from pdxfer.cache.host.pool import HUGE_PAGE, HostPool
 from pdxfer.cache.pool import KVPool
 from pdxfer.cache.shard import Shard
+from pdxfer.cache.tiered.naming import fingerprint, geometry
 from pdxfer.cache.workers import poll
 from pdxfer.errors import InvalidArgument, OutOfMemory, Overloaded, SpecMismatch, Timeout
 

@@ -4,8 +4,8 @@ import hashlib
 import json
 from dataclasses import replace
 
-from pdxfer.cache.host_layout import HostLayout
-from pdxfer.cache.host_pool import Buffers
+from pdxfer.cache.host.layout import HostLayout
+from pdxfer.cache.host.pool import Buffers
 from pdxfer.cache.parsing import whole_number
 from pdxfer.cache.shard import MAX_RANKS, Shard
 from pdxfer.cache.storage import PageFormat, Part

@@ -9,13 +9,13 @@ import numpy as np
 
 from pdxfer._index import PrefixIndex
 from pdxfer.cache.copier import Mark
-from pdxfer.cache.host_pool import HostPool
-from pdxfer.cache.pending import Load, Request
+from pdxfer.cache.host.pool import HostPool
+from pdxfer.cache.host.ranks import Group, smallest
 from pdxfer.cache.planner import Ids
-from pdxfer.cache.prefix import Lease
-from pdxfer.cache.ranks import Group, smallest
-from pdxfer.cache.shared_pool import SharedHostPool
-from pdxfer.cache.storage_tier import StorageTier
+from pdxfer.cache.tiered.pending import Load, Request
+from pdxfer.cache.tiered.prefix import Lease
+from pdxfer.cache.tiered.shared_pool import SharedHostPool
+from pdxfer.cache.tiered.storage_tier import StorageTier
 
 # The use of a page that sends it to storage.
 WRITE_POLICIES = {"write_through": 1, "write_through_selective": 2, "write_back": None}

@@ -12,9 +12,10 @@ import numpy as np
 import torch
 
 from pdxfer._native import Ledger
-from pdxfer.cache.budget import HostBudget, local_ranks
 from pdxfer.cache.copier import Copier, Mark
-from pdxfer.cache.host_layout import ALIGNMENT, HostLayout
+from pdxfer.cache.host.budget import HostBudget, local_ranks
+from pdxfer.cache.host.layout import ALIGNMENT, HostLayout
+from pdxfer.cache.host.ranks import Group, check_group, smallest
 from pdxfer.cache.parsing import parse_size, seconds, whole_number
 from pdxfer.cache.planner import (
     BlockIds,
@@ -26,7 +27,6 @@ from pdxfer.cache.planner import (
     check_in_pool,
 )
 from pdxfer.cache.pool import MAX_BLOCKS, KVPool
-from pdxfer.cache.ranks import Group, check_group, smallest
 from pdxfer.errors import InvalidArgument, InvalidBlocks, InvalidState, OutOfBlocks, OutOfMemory
 
 log = logging.getLogger(__name__)
