@@ -8,7 +8,7 @@ import weakref
 import torch
 
 from pdxfer._native import map_memory
-from pdxfer.cache.host.budget import memory_limits
+from pdxfer.cache.limits import memory_limits
 from pdxfer.errors import OutOfMemory
 
 log = logging.getLogger(__name__)

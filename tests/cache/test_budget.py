@@ -4,6 +4,7 @@ from cache_support import SPEC
 import pdxfer
 from pdxfer import HostBudget, HostPool, KVPool, Shard
 from pdxfer.cache.host import budget
+from pdxfer.cache.limits import memory_limits
 
 GIB, MIB = 1 << 30, 1 << 20
 
@@ -31,18 +32,18 @@ def test_cgroup_v2_takes_the_tightest_ancestor(tmp_path):
         "cg/pod/app/memory.current": GIB,
     }
     proc = machine(tmp_path, "0::/pod/app\n", "2 1 0:2 / {} rw - cgroup2 cgroup2 rw\n", files)
-    assert budget.memory_limits(proc) == (12 * GIB, 5 * GIB)
+    assert memory_limits(proc) == (12 * GIB, 5 * GIB)
 
 
 def test_cgroup_v1_in_a_container(tmp_path):
     files = {"cg/memory.limit_in_bytes": 8 * GIB, "cg/memory.usage_in_bytes": 2 * GIB}
     mount = "2 1 0:2 /docker/ab {} rw shared:1 - cgroup cgroup rw,memory\n"
     proc = machine(tmp_path, "5:cpu:/\n4:memory:/docker/ab\n", mount, files)
-    assert budget.memory_limits(proc) == (8 * GIB, 6 * GIB)
+    assert memory_limits(proc) == (8 * GIB, 6 * GIB)
 
 
 def test_no_cgroup_leaves_the_machines_figures(tmp_path):
-    assert budget.memory_limits(machine(tmp_path, "", "", {})) == (64 * GIB, 40 * GIB)
+    assert memory_limits(machine(tmp_path, "", "", {})) == (64 * GIB, 40 * GIB)
 
 
 @pytest.fixture

@@ -7,21 +7,14 @@ import re
 import secrets
 import socket
 import threading
-from collections.abc import Iterator
 from pathlib import Path
 
+from pdxfer.cache.limits import memory_limits, text_of
 from pdxfer.cache.parsing import parse_size, whole_number
 from pdxfer.errors import OutOfMemory
 
 _USUAL_RESERVE = 10 << 30
 _MOST_RESERVED_FRACTION = 8
-# By file system type: the files with limits, the file with the usage, and the part of the usage
-# that the kernel takes back without harm.
-_CGROUP_FILES = {
-    "cgroup2": (("memory.max", "memory.high"), "memory.current", "inactive_file"),
-    "cgroup": (("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_inactive_file"),
-}
-_PROC = Path("/proc")
 
 
 class HostBudget:
@@ -89,64 +82,12 @@ def local_ranks(otherwise: int) -> int:
     return max(int(told), 1) if told.isdecimal() else otherwise
 
 
-def memory_limits(proc: Path = _PROC) -> tuple[int, int]:
-    """The bytes that this process could have in all, and those that it can still get."""
-    machine = _table(proc / "meminfo")
-    capacity, available = machine["MemTotal:"] << 10, machine["MemAvailable:"] << 10
-    for folder, kind in _cgroups(proc):
-        limit_files, usage_file, reclaimable = _CGROUP_FILES[kind]
-        for limit_file in limit_files:
-            if (limit := _number(folder / limit_file)) is not None:
-                used = _number(folder / usage_file) or 0
-                used -= _table(folder / "memory.stat").get(reclaimable, 0)
-                capacity = min(capacity, limit)
-                available = min(available, max(limit - max(used, 0), 0))
-    return capacity, available
-
-
-def _cgroups(proc: Path) -> Iterator[tuple[Path, str]]:
-    """The folder of this process's memory cgroup, and those of its visible ancestors."""
-    paths = {}
-    for line in _text(proc / "self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if not controllers or "memory" in controllers.split(","):
-            paths["cgroup" if controllers else "cgroup2"] = Path(path)
-    for line in _text(proc / "self/mountinfo").splitlines():
-        mount, _, filesystem = line.partition(" - ")
-        kind, *_, options = filesystem.split()
-        if kind in paths and (kind == "cgroup2" or "memory" in options.split(",")):
-            root, top = (Path(_unescape(field)) for field in mount.split()[3:5])
-            # In a container the mount is often the cgroup itself, under another name.
-            inner = paths[kind].relative_to(root) if paths[kind].is_relative_to(root) else Path()
-            yield from ((top / folder, kind) for folder in (inner, *inner.parents))
-
-
 def _announced() -> list[int]:
-    sockets = _text(_PROC / "net/unix")
+    sockets = text_of(Path("/proc/net/unix"))
     return [int(found) for found in re.findall(f"@{_notice_prefix()}([0-9]+)-", sockets)]
 
 
 def _notice_prefix() -> str:
     """Ranks in another cgroup have another budget."""
-    cgroup = hashlib.sha256(_text(_PROC / "self/cgroup").encode()).hexdigest()[:16]
+    cgroup = hashlib.sha256(text_of(Path("/proc/self/cgroup")).encode()).hexdigest()[:16]
     return f"pdxfer-budget-{cgroup}-"
-
-
-def _unescape(field: str) -> str:
-    return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), field)
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""
-
-
-def _number(path: Path) -> int | None:
-    text = _text(path).strip()
-    return int(text) if text.isdecimal() else None
-
-
-def _table(path: Path) -> dict[str, int]:
-    return {name: int(value) for name, value, *_ in map(str.split, _text(path).splitlines())}
