@@ -40,6 +40,9 @@ def prompt(tokens, seed=0):
     return [seed * 100_003 + at for at in range(tokens)]
 
 
+A, B, C = (prompt(64, seed) for seed in range(3))
+
+
 def blank_pool(spec=SPEC, blocks=32, shard=None):
     pool = KVPool(spec, blocks, shard)
     for layer in pool.layers:
@@ -99,6 +102,26 @@ def assert_holds(pool, tokens, block_ids, start=0, end=None):
 
 def open_cache(pool, storage=None, **options):
     return TieredCache(pool, storage=storage, **{"prefetch_threshold": 0} | options)
+
+
+def save(cache, tokens, **scope):
+    ids = scattered(cache._pool, len(tokens), seed=1)
+    compute(cache._pool, tokens, ids)
+    return cache.save(tokens, ids, **scope).result()
+
+
+def load(cache, tokens, **options):
+    """Into a wiped pool, with every byte checked."""
+    for *_, view in token_views(cache._pool):
+        view.fill_(CANARY)
+    ids = scattered(cache._pool, len(tokens))
+    hit = cache.load(tokens, ids, **options).result()
+    assert_holds(cache._pool, tokens, ids, options.get("cached_tokens", 0), hit)
+    return hit
+
+
+def small_cache(pages, storage=None, **options):
+    return open_cache(blank_pool(), storage, ratio=pages / 32, **options)
 
 
 def store(storage, tokens, spec=SPEC, shard=None, scope=None, **options):
@@ -162,6 +185,13 @@ class GatedStorage(FileStorage):
     def get(self, form, keys, buffers):
         self._pass("get", keys)
         return super().get(form, keys, buffers)
+
+
+def gated_storage(tmp_path):
+    """The body of a fixture."""
+    storage = GatedStorage(tmp_path)
+    yield storage
+    storage.resume()
 
 
 def say(value):

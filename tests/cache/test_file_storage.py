@@ -14,6 +14,9 @@ import pytest
 from cache_support import (
     SPEC,
     SPECS,
+    A,
+    B,
+    C,
     blank_pool,
     child,
     compute,
@@ -31,7 +34,6 @@ from pdxfer import HostPool, Shard
 from pdxfer.cache.storage import Buffers, PageFormat, Part, open_storage
 from pdxfer.cache.tiered.hashing import page_keys
 
-A, B, C = (prompt(64, seed) for seed in range(3))
 FILE_BYTES = 4096 + 3 * 2 * 4 * 32 * 2 * 16
 # Written by pdxfer 0.1.0. Every later release must read it: never write it anew.
 SAMPLE = Path(__file__).parent / "stored-v1"

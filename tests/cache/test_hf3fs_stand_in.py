@@ -7,12 +7,19 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from cache_support import LAYOUTS, SPECS, blank_pool, open_cache, page_files, prompt, restore, store
+from cache_support import (
+    LAYOUTS,
+    SPECS,
+    A,
+    blank_pool,
+    open_cache,
+    page_files,
+    restore,
+    store,
+)
 
 import pdxfer
 from pdxfer.cache.storage import open_storage
-
-A = prompt(64)
 
 
 @pytest.fixture(scope="module")

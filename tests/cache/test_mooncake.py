@@ -21,11 +21,12 @@ from cache_support import (
     LAYOUTS,
     SPEC,
     SPECS,
+    A,
+    B,
     blank_pool,
     computed_pool,
     eventually,
     open_cache,
-    prompt,
     restore,
     store,
     token_views,
@@ -38,7 +39,6 @@ from pdxfer.cache.storage.mooncake import MooncakeStorage
 from pdxfer.cache.tiered.hashing import page_keys
 from pdxfer.cli.measure.cache import Bench, Workload
 
-A, B = prompt(64), prompt(64, seed=1)
 HASHES = [key.hex() for key in page_keys(A, 16)]
 ISOLATED = "PDXFER_TEST_NAMESPACE" in os.environ
 pytestmark = pytest.mark.skipif(

@@ -12,13 +12,16 @@ import numpy as np
 import pytest
 from cache_support import (
     SPEC,
+    A,
+    B,
+    C,
     assert_holds,
     blank_pool,
     child,
-    compute,
     computed_pool,
     open_cache,
     prompt,
+    save,
     say,
 )
 
@@ -29,7 +32,6 @@ from pdxfer.cache.copier import Copier
 from pdxfer.cache.tiered.hashing import page_keys
 from pdxfer.cache.tiered.prefix import Lease
 
-A, B, C = (prompt(64, seed) for seed in range(3))
 IDS = [0, 1, 2, 3]
 
 
@@ -39,11 +41,6 @@ def hit_in(name, tokens, **options):
         hit = cache.load(tokens, IDS).result()
     assert_holds(pool, tokens, IDS, end=hit)
     return hit
-
-
-def save(cache, tokens):
-    compute(cache._pool, tokens, IDS)
-    return cache.save(tokens, IDS).result()
 
 
 def create_then_hang_in_mid_save(name):
