@@ -80,6 +80,13 @@ def test_an_indexer_is_a_side_tensor_of_the_layers_that_have_one(read):
     assert spec.layer(1).tensors == (latent,)
 
 
+def test_among_layers_with_heads_only_the_indexed_have_an_indexer(read):
+    kinds = ["full_attention", "indexed_attention"]
+    spec = read(config("minimax_m3_vl_text", 2, 64, 8, index_head_dim=16, layer_types=kinds))
+    names = [[tensor.name for tensor in spec.layer(layer).tensors] for layer in (0, 1)]
+    assert names == [["k", "v"], ["k", "v", "indexer"]]
+
+
 @pytest.mark.parametrize(
     "differently",
     [{"global_head_dim": 32}, {"per_layer_config": {"01": {"head_dim": 32}}}],
@@ -183,7 +190,11 @@ async def test_a_hub_name_and_a_folder_can_be_made_to_match(tmp_path):
         ({"model_type": "t5", "is_encoder_decoder": True}, r"\(t5\) has an encoder"),
         ({"model_type": "resnet"}, r"\(resnet\) has no num_hidden_layers"),
         (config("x", 1, 100, 8), "hidden_size 100 is no multiple of its 8 heads"),
-        (config("x", 3, 64, 8, kv_sharing_modes=[None, "reuse", None]), "kv_sharing_modes"),
+        (config("x", 3, 64, 8, kv_source_layers=[0, 0, 2]), "kv_source_layers"),
+        (config("mimo_v2_flash", 48, 4096, 64), "sliding layers with heads of their own"),
+        (config("x", 2, 64, 8, swa_num_key_value_heads=8), r"own \(swa_num_key_value_heads\)"),
+        ({"model_type": "longcat_flash", "num_layers": 28}, "two attentions in each layer"),
+        (config("x", 2, 64, 8, sparse_attention_config={"sparse_index_dim": 8}), "an indexer"),
     ],
 )
 def test_what_cannot_be_worked_out_is_refused_by_name(read, given, why):

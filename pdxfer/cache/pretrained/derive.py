@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pdxfer.cache.parsing import whole_number
-from pdxfer.cache.pretrained.families import DEFAULTS, SPELLINGS, UNSUPPORTED
+from pdxfer.cache.pretrained.families import DEFAULTS, IRREGULAR, SPELLINGS, UNSUPPORTED
 from pdxfer.cache.spec import MAX_LAYERS, KVSpec, LayerSpec, TensorSpec
 from pdxfer.errors import InvalidArgument, Unsupported
 
@@ -62,10 +62,11 @@ class _Config:
         inner = next((outer[nest] for nest in _NESTS if isinstance(outer.get(nest), dict)), outer)
         family = str(inner.get("model_type") or outer.get("model_type") or "no model_type")
         title = f"{name} ({family})"
-        for what, marks in UNSUPPORTED.items():
-            for field, value in (*outer.items(), *inner.items()):
-                if value and field.startswith(marks):
-                    raise _unsupported(title, f"{what} ({field})")
+        present = [field for field, value in (*outer.items(), *inner.items()) if value]
+        if what := _marked(UNSUPPORTED, present):
+            raise _unsupported(title, what)
+        if what := _marked(IRREGULAR, [family, *present]):
+            raise Unsupported(f"{title} has {what}. Describe its cache with KVSpec(...).")
         fields = dict(inner)
         for usual, others in SPELLINGS.items():
             given = [fields[field] for field in (usual, *others) if fields.get(field) is not None]
@@ -118,19 +119,16 @@ class _Config:
 def _cached_layers(model: _Config) -> int:
     """The last layers of some models read an earlier layer's cache, and keep none."""
     layers = model.need("num_hidden_layers", MAX_LAYERS)
-    cached = layers - (model.number("num_kv_shared_layers", 0, layers - 1) or 0)
-    sharing = [model.entry("kv_sharing_modes", layer) == "reuse" for layer in range(cached)]
-    if sharing != sorted(sharing) or sharing[0]:
-        raise _unsupported(model.title, "layers without a cache among the rest (kv_sharing_modes)")
-    return sharing.count(False)
+    sources = [_as_number(model.entry("kv_source_layers", layer)) for layer in range(layers)]
+    if any(source not in (None, layer) for layer, source in enumerate(sources)):
+        raise _unsupported(model.title, "layers without a cache among the rest (kv_source_layers)")
+    return layers - (model.number("num_kv_shared_layers", 0, layers - 1) or 0)
 
 
 def _shape(layer: _Config, number: int, dtype: Any) -> dict[str, Any]:
     """The fields of a spec whose layers are all like this one."""
     shape: dict[str, Any] = {}
-    if (width := layer.number("index_head_dim")) and layer.entry(
-        "indexer_types", number
-    ) != "shared":
+    if (width := layer.number("index_head_dim")) and _has_indexer(layer, number):
         shape["side_tensors"] = (TensorSpec("indexer", width, dtype),)
     if latent := layer.number("kv_lora_rank"):
         return shape | {"latent_dim": latent + layer.need("qk_rope_head_dim")}
@@ -153,6 +151,12 @@ def _shape(layer: _Config, number: int, dtype: Any) -> dict[str, Any]:
     if (v_head_dim := layer.number("v_head_dim")) != head_dim:
         shape["v_head_dim"] = v_head_dim
     return shape | {"head_dim": head_dim}
+
+
+def _has_indexer(layer: _Config, number: int) -> bool:
+    if layer.get("kv_lora_rank"):
+        return bool(layer.entry("indexer_types", number) != "shared")
+    return bool(layer.entry("layer_types", number) != "full_attention")
 
 
 def _window(layer: _Config, number: int) -> int | None:
@@ -182,6 +186,12 @@ def _as_number(value: Any) -> Any:
     if isinstance(value, str) and value.strip().isdecimal() and len(value) < 20:
         return int(value)
     return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _marked(table: Mapping[str, tuple[str, ...]], names: list[str]) -> str | None:
+    """The first of a table's entries that one of the names gives away."""
+    found = (f"{what} ({name})" for what in table for name in names if name.startswith(table[what]))
+    return next(found, None)
 
 
 def _unsupported(title: str, what: str) -> Unsupported:

@@ -48,8 +48,20 @@ UNSUPPORTED = {
     "state-space layers": ("mamba_", "ssm_", "state_size", "hybrid_override_pattern"),
     "recurrent layers": ("lru_width", "rescale_every", "qk_dim_factor"),
     "linear-attention layers": ("linear_attn_config", "linear_conv_kernel_dim", "attn_type_list"),
-    "convolution layers": ("conv_L_cache",),
+    "convolution layers": ("conv_L_cache", "sconv_kernel_size"),
     "an encoder and cross-attention": ("is_encoder_decoder", "add_cross_attention"),
     "cross-attention layers": ("cross_attention_layers",),
     "compressed attention": ("compress_rat",),
+}
+
+# What a spec can describe, but the usual fields would give wrongly. By how the name of the
+# family, or of a field, begins.
+IRREGULAR = {
+    "sliding layers with heads of their own": (
+        "mimo_v2",
+        "swa_num_key_value_heads",
+        "swa_head_dim",
+    ),
+    "two attentions in each layer": ("longcat_flash",),
+    "an indexer in a section of its own": ("sparse_attention_config",),
 }
