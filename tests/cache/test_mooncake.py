@@ -77,21 +77,12 @@ if not ISOLATED:
 
     @pytest.mark.timeout(600)
     def test_in_a_network_namespace():
-        isolate = [
-            "unshare",
-            "--map-root-user",
-            "--net",
-            "sh",
-            "-c",
-            'ip link set lo up && exec "$@"',
-            "sh",
-        ]
+        loopback = 'ip link set lo up && exec "$@"'
+        isolate = ["unshare", "--map-root-user", "--net", "sh", "-c", loopback, "sh"]
         if subprocess.run([*isolate, "true"]).returncode:
             pytest.skip("this machine does not allow a network namespace")
         command = [*isolate, sys.executable, "-m", "pytest", "-q", "-pno:cacheprovider", __file__]
-        assert (
-            subprocess.run(command, env=os.environ | {"PDXFER_TEST_NAMESPACE": "1"}).returncode == 0
-        )
+        subprocess.run(command, env=os.environ | {"PDXFER_TEST_NAMESPACE": "1"}, check=True)
 
 
 @pytest.fixture(scope="module")
@@ -201,6 +192,19 @@ class TestInside:
         cluster.raw.put(name, stored[:-64])
         assert restore(url, A) == 32
         assert name in caplog.text
+        assert cluster.raw.is_exist(name), "under SGLang's keys it may be another deployment's"
+
+    @pytest.mark.parametrize("nbytes", [64, 1 << 20])
+    def test_an_object_of_the_wrong_length_is_written_anew(self, url, cluster, nbytes):
+        storage = open_storage(url)
+        watched = Watched(storage)
+        store(storage, A)
+        name = watched.puts[0][0][5]
+        cluster.raw.remove(name, True)
+        cluster.raw.put(name, bytes(nbytes))
+        assert restore(url, A) == 32
+        assert store(url, A)
+        assert restore(url, A) == 64
 
     def test_existing_keys_are_skipped_and_group_ids_stay_aligned(self, url, cluster):
         url = f"{url}&keys=sglang&groups=true"

@@ -119,6 +119,8 @@ class MooncakeStorage(Storage):
                 "%d objects are misses. For %r Mooncake gave %d, and not its %d bytes.",
                 *(len(bad), names[bad[0]], lengths[bad[0]], wanted[bad[0]]),
             )
+            for at in bad:
+                self._discard_unless_of(names[at], wanted[at])
         return _by_page(whole, form)
 
     def clear(self, form: PageFormat | None = None) -> int:
@@ -187,6 +189,14 @@ class MooncakeStorage(Storage):
 
     def _exist(self, names: list[str]) -> list[bool]:
         return [code == 1 for code in self._reached(self._connected().batch_is_exist(names))]
+
+    def _discard_unless_of(self, name: str, nbytes: int) -> None:
+        """`put` skips a key that exists, so an object of another length would be a miss for ever.
+
+        Under SGLang's keys it may be the good page of another geometry, and stays.
+        """
+        if not self._sglang_keys and 0 <= self._connected().get_size(name) != nbytes:
+            self._connected().remove(name, True)
 
     def _reached(self, codes: list[int]) -> list[int]:
         if _RPC_FAILED in codes:
