@@ -1,8 +1,19 @@
 import os
 import sys
+import time
 
 import torch.distributed as dist
-from cache_support import assert_holds, blank_pool, child, compute, open_cache, prompt, say
+from cache_support import (
+    GatedStorage,
+    assert_holds,
+    blank_pool,
+    child,
+    compute,
+    open_cache,
+    prompt,
+    say,
+    store,
+)
 
 import pdxfer
 from pdxfer import Shard
@@ -17,9 +28,13 @@ def error_of(pending):
         return type(error).__name__
 
 
-def stage(rank, rendezvous):
+def join(rank, rendezvous):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=2)
+
+
+def stage(rank, rendezvous):
+    join(rank, rendezvous)
     tokens, shard = prompt(64), Shard(pp_rank=rank, pp_size=2)
     source, target = blank_pool(shard=shard), blank_pool(shard=shard)
     # The first stage has twice the layers, and so half the pages.
@@ -44,3 +59,23 @@ def test_ranks_agree_on_the_smallest_pool_and_the_shortest_hit(tmp_path):
         assert first.hear() == second.hear() == [64, 32, 32]
         assert first.hear() == second.hear() == "InvalidState"
         assert first.hear() == "PeerLost"
+
+
+def read_slowly(rank, root):
+    """The second rank takes 6 s for the prompt, though each read is well within the time-out."""
+    join(rank, f"{root}/rendezvous")
+    tokens, shard, storage = prompt(480), Shard(rank, 2), GatedStorage(root)
+    store(root, tokens, shard=shard)
+    get = storage.get
+    storage.get = lambda *arguments: time.sleep(0.2 * rank) or get(*arguments)
+    cache = open_cache(blank_pool(shard=shard), storage, batch_pages=1, group=dist.group.WORLD)
+    dist.barrier()
+    say(error_of(cache.load(tokens, range(30), timeout=1.5)))
+    sys.stdin.readline()
+
+
+def test_slow_storage_on_one_rank_shortens_the_hit_of_all(tmp_path):
+    root = str(tmp_path)
+    with child(read_slowly, 0, root) as fast, child(read_slowly, 1, root) as slow:
+        assert fast.hear() == (hit := slow.hear())
+        assert 0 < hit < 480

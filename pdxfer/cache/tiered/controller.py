@@ -1,6 +1,7 @@
 """What a save, a lookup and a load do, as the cache's threads run them."""
 
 import threading
+import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, wait
@@ -80,6 +81,8 @@ class Controller:
         request: Request,
     ) -> int:
         pool, layout = self._host._pool, self._host._layout
+        if self._group is not None:  # the other ranks wait for this one, and not for ever
+            request.deadline = min(request.deadline, time.monotonic() + request.timeout)
         with self._find(keys, request, use_storage) as lease:
             hit = self._agree(0 if request.cancelled else len(lease), keys, request)
             # Of the leading tokens, this rank has those in its own slots.
