@@ -1,10 +1,13 @@
+import contextlib
 import itertools
 import multiprocessing
 import os
 import random
 import signal
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -86,6 +89,26 @@ def test_what_killed_processes_left_is_replaced(tmp_path):
     (tmp_path / "pdxfer-kv.tp0.pp0.dcp0").write_bytes(b"\xff" * 100_000)
     with open_cache(blank_pool(), shared=str(tmp_path / "kv")) as cache:
         assert save(cache, A) == hit_in(str(tmp_path / "kv"), A) == 64
+
+
+@pytest.mark.parametrize("grows", [True, False])
+def test_a_newcomer_waits_for_as_long_as_the_pool_grows(grows, tmp_path, monkeypatch):
+    name, allocate, began = str(tmp_path / "kv"), os.posix_fallocate, threading.Event()
+
+    def slowly(fd, offset, nbytes):
+        began.set()
+        for step in range(1, 61):
+            allocate(fd, offset, nbytes * step // 60 if grows else 1)
+            time.sleep(0.02)
+        allocate(fd, offset, nbytes)
+
+    monkeypatch.setattr(os, "posix_fallocate", slowly)
+    with ThreadPoolExecutor(1) as thread:
+        creating = thread.submit(open_cache, blank_pool(), shared=name)
+        assert began.wait(60)
+        with contextlib.nullcontext() if grows else pytest.raises(pdxfer.Timeout, match="locked"):
+            assert hit_in(name, A, timeout=0.3) == 0
+        creating.result().close().result()
 
 
 def test_another_geometry_is_refused_and_another_rank_is_apart(tmp_path):

@@ -20,6 +20,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from pdxfer._index import MOST_MEMBERS, PrefixIndex
 from pdxfer.cache.host.budget import HostBudget
@@ -78,14 +79,14 @@ class SharedHostPool(HostPool):
     ) -> torch.Tensor:
         self._path = shared_path(self._name, self._layout.shard)
         try:
-            if not poll(self._enter, self._timeout):
-                raise Timeout(f"Another process has kept {self._path} locked for too long.")
+            self._wait_at_door()
             self._cleanup.callback(os.close, self._fd)
             self._cleanup.callback(self._leave)
             # After a failure the door stays shut until `_leave`, so nobody joins half a pool.
-            memory = self._join(budget)
+            start = self._join(budget)
             self._lock(_DOOR, fcntl.F_UNLCK)
-            return memory
+            # This takes long for a large pool, and need not keep anybody out.
+            return torch.from_numpy(self._map(start, self._layout.nbytes(self.pages)))
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.ENOMEM):
                 raise OutOfMemory(
@@ -96,6 +97,14 @@ class SharedHostPool(HostPool):
                 raise
             raise InvalidArgument(f"{self._path} cannot be shared: {error}.") from error
 
+    def _wait_at_door(self) -> None:
+        """Making a large pool may take longer than the time-out, so its growth restarts that."""
+        seen = 0
+        while not poll(self._enter, self._timeout):
+            before, seen = seen, self._filled
+            if seen == before:
+                raise Timeout(f"Another process has kept {self._path} locked for too long.")
+
     def _enter(self) -> bool:
         """Opens the file and takes its door."""
         self._fd = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
@@ -104,13 +113,15 @@ class SharedHostPool(HostPool):
             found = os.fstat(self._fd)
             if found.st_uid != os.geteuid() or not stat.S_ISREG(found.st_mode):
                 raise PermissionError("it is not a file of this user's")
+            self._filled = found.st_blocks
             # The last to go may have removed the file since it was opened.
             if not self._lock(_DOOR, fcntl.F_WRLCK) or not os.fstat(self._fd).st_nlink:
                 return False
             failure.pop_all()
         return True
 
-    def _join(self, budget: HostBudget) -> torch.Tensor:
+    def _join(self, budget: HostBudget) -> int:
+        """Makes or checks the file, and opens its index. Returns where the pages start."""
         facts = geometry(self._layout)
         ours = {
             "shared pool version": _VERSION,
@@ -133,21 +144,22 @@ class SharedHostPool(HostPool):
             # A sparse file would kill whoever touched a page that the file system cannot give.
             os.posix_fallocate(self._fd, 0, start + nbytes)
             os.pwrite(self._fd, json.dumps(ours | {"pages": self.pages}).encode(), 0)
-        mapping = mmap.mmap(self._fd, start + nbytes, mmap.MAP_SHARED | mmap.MAP_POPULATE)
-        with contextlib.suppress(OSError):
-            mapping.madvise(mmap.MADV_HUGEPAGE)
         free = (member for member in range(MOST_MEMBERS) if self._lock(member, fcntl.F_WRLCK))
         if (member := next(free, None)) is None:
             raise Overloaded(f"{self._path} has {MOST_MEMBERS} processes, and takes no more.")
         self._member = member
         self._cleanup.callback(self._lock, member, fcntl.F_UNLCK)
-        memory = np.frombuffer(mapping, np.uint8)
-        self.index = PrefixIndex(
-            memory[_HEADER_BYTES:start], self.pages, member, first, self._timeout
-        )
-        # The index keeps the whole file mapped.
+        memory = self._map(0, start)[_HEADER_BYTES:]
+        self.index = PrefixIndex(memory, self.pages, member, first, self._timeout)
+        # Its mapping would keep the whole file in memory.
         self._cleanup.callback(delattr, self, "index")
-        return torch.from_numpy(memory[start:])
+        return start
+
+    def _map(self, offset: int, nbytes: int) -> NDArray[np.uint8]:
+        mapping = mmap.mmap(self._fd, nbytes, mmap.MAP_SHARED | mmap.MAP_POPULATE, offset=offset)
+        with contextlib.suppress(OSError):
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        return np.frombuffer(mapping, np.uint8)
 
     def _agreed_pages(self, ours: dict[str, object]) -> int:
         try:
