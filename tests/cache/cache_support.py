@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import select
 import subprocess
 import sys
@@ -140,6 +141,13 @@ def restore(storage, tokens, spec=SPEC, shard=None, scope=None, **options):
         hit = cache.load(tokens, ids, **scope or {}).result()
     assert_holds(pool, tokens, ids, end=hit)
     return hit
+
+
+def flags_at(address):
+    """The kernel's flags for the mapping that holds an address. "dc" keeps it from a fork."""
+    smaps = Path("/proc/self/smaps").read_text()
+    maps = re.findall(r"^(\w+)-(\w+) .*?VmFlags:([^\n]*)", smaps, re.M | re.S)
+    return next((f.split() for a, b, f in maps if int(a, 16) <= address < int(b, 16)), [])
 
 
 def page_files(root):

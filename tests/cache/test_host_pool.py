@@ -1,5 +1,4 @@
 import ctypes
-import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,6 +12,7 @@ from cache_support import (
     assert_holds,
     blank_pool,
     computed_pool,
+    flags_at,
     prompt,
     scattered,
     token_views,
@@ -135,18 +135,12 @@ def test_threads_never_get_the_same_page():
 def test_memory_is_advised_huge_and_goes_at_close():
     host = HostPool(KVPool(SPEC, 4), "8MiB")
     address = host.memory.data_ptr()
-
-    def flags():
-        maps = re.findall(r"^(\w+)-(\w+) .*?VmFlags:([^\n]*)", smaps.read_text(), re.M | re.S)
-        return next((f.split() for a, b, f in maps if int(a, 16) <= address < int(b, 16)), [])
-
-    smaps = Path("/proc/self/smaps")
     assert address % (2 << 20) == 0
-    assert "dc" in flags()
-    assert ("hg" in flags()) == Path("/sys/kernel/mm/transparent_hugepage").exists()
+    assert "dc" in flags_at(address)
+    assert ("hg" in flags_at(address)) == Path("/sys/kernel/mm/transparent_hugepage").exists()
     host.close()
     host.close()
-    assert "dc" not in flags()
+    assert "dc" not in flags_at(address)
     with pytest.raises(pdxfer.InvalidState):
         host.get_page(0)
 

@@ -7,6 +7,7 @@ from cache_support import (
     A,
     B,
     C,
+    GatedStorage,
     blank_pool,
     eventually,
     gated_storage,
@@ -150,6 +151,15 @@ def test_stuck_storage_holds_up_no_request(gated, tmp_path, caplog):
     gated.resume()
     eventually(lambda: restore(tmp_path, A) == 64)
     gated.close()
+
+
+def test_a_back_end_that_has_a_length_is_used_while_it_is_empty(tmp_path):
+    class Sized(GatedStorage):
+        def __len__(self):
+            return len(page_files(tmp_path))
+
+    store(Sized(tmp_path), A)
+    assert restore(tmp_path, A) == 64
 
 
 def test_a_back_end_that_raises_gives_misses(gated, tmp_path, caplog):

@@ -1,11 +1,14 @@
 """TieredCache's calls: what they copy, evict and refuse."""
 
 import asyncio
+import gc
 import os
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,6 +25,7 @@ from cache_support import (
     compute,
     computed_pool,
     eventually,
+    flags_at,
     load,
     open_cache,
     prompt,
@@ -35,6 +39,7 @@ from cache_support import (
 import pdxfer
 from pdxfer import KVPool, LayerSpec, Shard, TieredCache
 from pdxfer.cache.copier import Copier
+from pdxfer.cache.tiered.hashing import page_keys
 
 
 async def test_save_flush_lookup_load(tmp_path):
@@ -179,6 +184,45 @@ def test_many_threads_on_a_small_pool_get_right_bytes(policy, tmp_path):
         eventually(lambda: cache.stats()["held_pages"] == 0)
         stats = cache.stats()
         assert stats["free_pages"] + stats["cached_pages"] == 16
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_closing_frees_both_pools_without_the_garbage_collector(shared, tmp_path, request):
+    store(tmp_path, B)
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    name = str(tmp_path / "kv") if shared else None
+    with small_cache(6, tmp_path, shared=name) as cache:
+        pool, address = weakref.ref(cache._pool), cache._host.memory.data_ptr()
+        assert (save(cache, A), load(cache, B)) == (64, 64)
+        cache.start_load(A, range(4)).cancel()
+        unfinished = cache.prefetch(C)
+    assert unfinished.done()
+    assert pool() is None
+    assert "dc" not in flags_at(address)
+    assert str(tmp_path) not in Path("/proc/self/maps").read_text()
+
+
+def test_a_call_that_a_close_overtakes_says_so():
+    class Closing(dict):
+        def items(self):
+            cache.close().result()
+            return ()
+
+    for call in ("lookup", "prefetch"):
+        cache = small_cache(8)
+        with pytest.raises(pdxfer.InvalidState, match="closed"):
+            getattr(cache, call)(A, content=Closing({0: b"image"}))
+
+
+def test_a_short_time_out_does_not_apply_to_the_caches_own_threads():
+    tokens = np.arange(1 << 14)
+    pool = KVPool(pdxfer.KVSpec("m", 1, 1, 1, block_size=1), len(tokens))
+    with open_cache(pool, timeout=0) as cache:
+        assert cache.save(tokens, tokens).result() == len(tokens)
+        keys, index = b"".join(page_keys(tokens, 1)), cache._controller._index
+        with ThreadPoolExecutor(4) as threads:
+            assert set(threads.map(lambda _: len(index.match(keys)), range(400))) == {len(tokens)}
 
 
 def test_a_forked_child_can_neither_use_nor_close_the_cache(monkeypatch):

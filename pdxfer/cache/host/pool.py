@@ -70,7 +70,7 @@ class HostPool:
     ) -> None:
         if not isinstance(pool, KVPool) or not isinstance(budget, HostBudget | None):
             raise InvalidArgument(f"pool is {pool!r} and budget {budget!r}: see their types.")
-        self._pool, self._timeout = pool, seconds("timeout", timeout)
+        self._timeout = seconds("timeout", timeout)
         self._layout = HostLayout(pool.spec, pool.shard, layout, page_size)
         self.page_tokens, self.page_bytes = self._layout.page_tokens, self._layout.page_bytes
         device_pages = pool.blocks * pool.spec.block_size / self._layout.page_size
@@ -168,9 +168,13 @@ class HostPool:
         return found
 
     def close(self) -> None:
-        """Unpins the memory and lets go of it. May be called twice."""
+        """Unpins the memory, and lets go of it and of the device pool. May be called twice."""
         self._mapped = None
         self._cleanup.close()
+
+    @property
+    def _pool(self) -> KVPool:
+        return self._open().pool
 
     def _open(self) -> "_Mapped":
         if (mapped := self._mapped) is None:
@@ -246,10 +250,10 @@ class HostPool:
 
 
 class _Mapped:
-    """The memory and all that points into it, so that `close` drops them together."""
+    """Both pools' memory and all that points into it, so that `close` drops them together."""
 
     def __init__(self, memory: torch.Tensor, layout: HostLayout, pages: int, pool: KVPool) -> None:
-        self.memory, self.offsets = memory, layout.offsets(pages)
+        self.memory, self.pool, self.offsets = memory, pool, layout.offsets(pages)
         host = layout.views(memory.data_ptr(), pages)
 
         def pair(layers: Iterable[int], to_host: bool) -> dict[str, Pairing]:

@@ -27,7 +27,7 @@ from pdxfer.cache.tiered.prefix import private_index
 from pdxfer.cache.tiered.shared_pool import SharedHostPool
 from pdxfer.cache.tiered.storage_tier import StorageTier
 from pdxfer.cache.workers import Workers
-from pdxfer.errors import InvalidArgument, InvalidBlocks, InvalidState, Unsupported
+from pdxfer.errors import Aborted, InvalidArgument, InvalidBlocks, InvalidState, Unsupported
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -79,7 +79,6 @@ class TieredCache:
         if not isinstance(pool, KVPool):
             raise InvalidArgument(f"A cache needs a KVPool, not {pool!r:.80}.")
         check_cacheable(pool.spec)
-        self._pool = pool
         self._timeout = seconds("timeout", timeout)
         self._prefetch_policy = choice("prefetch_policy", prefetch_policy, PREFETCH_POLICIES)
         self._prefetch_timeout = _base_and_rate(prefetch_timeout)
@@ -103,8 +102,8 @@ class TieredCache:
             if isinstance(self._host, SharedHostPool):
                 index = self._host.index
             else:
-                index = private_index(self._host.pages, self._timeout)
-            if store:
+                index = private_index(self._host.pages)
+            if store is not None:
                 store.register(self._host.memory)
                 self._tier = StorageTier(
                     *(store, self._host, index, naming),
@@ -114,7 +113,7 @@ class TieredCache:
                     timeout=self._timeout,
                 )
             self._resources = resources.pop_all()
-        self._controller = Controller(
+        self._open_controller: Controller | None = Controller(
             *(self._host, index, self._tier),
             write_policy=write_policy,
             batch_pages=batch_pages,
@@ -245,6 +244,16 @@ class TieredCache:
             threading.Thread(target=self._finish_closing, name="pdxfer-close").start()
         return Pending(self._closed)
 
+    @property
+    def _pool(self) -> KVPool:
+        return self._host._pool
+
+    @property
+    def _controller(self) -> Controller:
+        if (controller := self._open_controller) is None:
+            raise InvalidState("The cache is closed.")
+        return controller
+
     def _load(
         self,
         by_layer: bool,
@@ -307,7 +316,8 @@ class TieredCache:
         idle = [crew.close(self._timeout + 1) for crew in (self._saves, self._loads, self._waits)]
         if (not self._tier or self._tier.close()) and all(idle):
             self._resources.close()
-            del self._controller, self._tier
+            # They hold the index, and a shared one keeps its whole file in memory.
+            self._open_controller = self._tier = None
         else:
             # The stuck call may yet touch the pages, so they must stay this cache's.
             log.warning("Storage is stuck, so the host pool is kept until this process ends.")
@@ -346,6 +356,8 @@ class TieredCache:
         def serve() -> None:
             try:
                 give(result, work())
+            except Aborted:
+                request.cancel()  # not with this error, whose traceback would keep the pools
             except Exception as error:
                 request.fail(error)
             finally:
@@ -371,7 +383,7 @@ def check_cacheable(spec: KVSpec) -> None:
 def _host_pool(
     pool: KVPool, nbytes: Any, shared: str | None, storage: Storage | None, options: dict[str, Any]
 ) -> HostPool:
-    allocator = storage.allocator if storage else None
+    allocator = None if storage is None else storage.allocator
     if shared is None:
         return HostPool(pool, nbytes, allocator=allocator, **options)
     if allocator:

@@ -1,5 +1,6 @@
 """The prefix index, and leases on the host pages that it finds."""
 
+import math
 from collections.abc import Sequence
 from typing import Self
 
@@ -9,8 +10,9 @@ from pdxfer._index import PrefixIndex
 from pdxfer.cache.planner import Ids
 
 
-def private_index(pages: int, timeout: float) -> PrefixIndex:
-    return PrefixIndex(np.zeros(PrefixIndex.bytes_for(pages), np.uint8), pages, 0, True, timeout)
+def private_index(pages: int) -> PrefixIndex:
+    """Only this process's threads take its lock, so it needs no time-out."""
+    return PrefixIndex(np.zeros(PrefixIndex.bytes_for(pages), np.uint8), pages, 0, True, math.inf)
 
 
 class Lease:
