@@ -100,11 +100,9 @@ def test_a_rank_stores_only_its_own_part():
     assert (host.page_tokens, host.page_bytes) == (64, PAGE_BYTES)
 
 
-def test_double_free_and_double_allocation_raise():
+def test_too_many_pages_and_a_double_free_raise():
     host = HostPool(KVPool(SPEC, 2))
     pages = host.alloc(3)
-    with pytest.raises(pdxfer.InvalidBlocks, match="allocated already"):
-        host.claim([3, pages[0]])
     with pytest.raises(pdxfer.OutOfBlocks, match=r"2 pages .* 1 of 4"):
         host.alloc(2)
     host.free(pages[:1])

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import math
-import mmap
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, Self
@@ -14,7 +13,8 @@ import torch
 from pdxfer._native import Ledger
 from pdxfer.cache.copier import Copier, Mark
 from pdxfer.cache.host.budget import HostBudget, local_ranks
-from pdxfer.cache.host.layout import ALIGNMENT, HostLayout
+from pdxfer.cache.host.layout import HostLayout
+from pdxfer.cache.host.private_memory import private_memory
 from pdxfer.cache.host.ranks import Group, check_group, smallest
 from pdxfer.cache.parsing import parse_size, seconds, whole_number
 from pdxfer.cache.planner import (
@@ -27,11 +27,10 @@ from pdxfer.cache.planner import (
     check_in_pool,
 )
 from pdxfer.cache.pool import MAX_BLOCKS, KVPool
-from pdxfer.errors import InvalidArgument, InvalidBlocks, InvalidState, OutOfBlocks, OutOfMemory
+from pdxfer.errors import InvalidArgument, InvalidBlocks, InvalidState, OutOfBlocks
 
 log = logging.getLogger(__name__)
 
-HUGE_PAGE = 2 << 20
 _ALLOCATED = 1
 
 
@@ -79,7 +78,7 @@ class HostPool:
         with contextlib.ExitStack() as self._cleanup:
             self._copier = Copier(pool.device)
             self._cleanup.callback(self._copier.close)
-            memory = self._allocate(budget or _usual_budget(pool), allocator or huge_pages)
+            memory = self._allocate(budget or _usual_budget(pool), allocator or private_memory)
             if pin:
                 self._cleanup.callback(self._copier.pin(memory.data_ptr(), len(memory)).close)
             self._cleanup = self._cleanup.pop_all()
@@ -117,11 +116,6 @@ class HostPool:
             )
         taken: list[int] = pages.tolist()
         return taken
-
-    def claim(self, pages: BlockIds) -> None:
-        """Allocates these very pages."""
-        if (page := self._ledger.add(self._page_ids(pages), _ALLOCATED)) >= 0:
-            raise InvalidBlocks(f"Host page {page} is allocated already.")
 
     def free(self, pages: BlockIds) -> None:
         if (page := self._ledger.remove(self._page_ids(pages), _ALLOCATED)) >= 0:
@@ -276,20 +270,3 @@ def _usual_budget(pool: KVPool) -> HostBudget:
     if pool.device.type == "cuda":
         ranks = min(ranks, torch.cuda.device_count())
     return HostBudget(ranks=local_ranks(ranks))
-
-
-def huge_pages(nbytes: int) -> torch.Tensor:
-    """Private, zeroed, aligned memory, in place, and on huge pages where the kernel has them."""
-    slack = HUGE_PAGE if nbytes >= HUGE_PAGE else 0
-    try:
-        mapping = mmap.mmap(-1, nbytes + slack, mmap.MAP_PRIVATE)
-    except OSError as error:
-        raise OutOfMemory(f"The host pool cannot have {nbytes:,} bytes: {error}.") from error
-    # After a fork, copy-on-write would part the memory from the devices that write into it.
-    for advice in (mmap.MADV_HUGEPAGE, mmap.MADV_DONTFORK):
-        with contextlib.suppress(OSError):
-            mapping.madvise(advice)
-    memory = torch.from_numpy(np.frombuffer(mapping, np.uint8))
-    memory = memory[-memory.data_ptr() % (slack or ALIGNMENT) :][:nbytes]
-    memory[::ALIGNMENT] = 0
-    return memory

@@ -15,8 +15,9 @@ from typing import NamedTuple
 import torch
 
 from pdxfer.cache.host.layout import ALIGNMENT
-from pdxfer.cache.host.pool import Buffers, huge_pages
-from pdxfer.cache.parsing import parse_size
+from pdxfer.cache.host.pool import Buffers
+from pdxfer.cache.host.private_memory import private_memory
+from pdxfer.cache.parsing import parse_size, user_path
 from pdxfer.cache.storage import page_file
 from pdxfer.cache.storage.base import PageFormat, Storage, StorageUrl, Usage
 from pdxfer.cache.storage.folder import Folder
@@ -214,7 +215,7 @@ class FileStorage(Storage):
     def _scratch(self, nbytes: int) -> int:
         """The address of this thread's buffer."""
         if len(getattr(self._local, "scratch", ())) < nbytes:
-            self._local.scratch = (self.allocator or huge_pages)(nbytes)
+            self._local.scratch = (self.allocator or private_memory)(nbytes)
         return int(self._local.scratch.data_ptr())
 
     def _transfer(self, path: Path, spans: list[Span], write: bool) -> None:
@@ -276,7 +277,7 @@ def _root(url: StorageUrl) -> Path:
             f"{url.scheme}:///folder with three slashes, or {url.scheme}://./folder."
         )
     path = url.location.removeprefix("localhost") + url.path
-    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path raises for ~nobody)
+    return user_path("storage", path).absolute()
 
 
 def _open_at_once(path: str | Path, flags: int) -> int:

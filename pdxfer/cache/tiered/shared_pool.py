@@ -25,7 +25,7 @@ from numpy.typing import NDArray
 from pdxfer._index import MOST_MEMBERS, PrefixIndex
 from pdxfer.cache.host.budget import HostBudget
 from pdxfer.cache.host.layout import ALIGNMENT, aligned
-from pdxfer.cache.host.pool import HUGE_PAGE, HostPool
+from pdxfer.cache.host.pool import HostPool
 from pdxfer.cache.pool import KVPool
 from pdxfer.cache.shard import Shard
 from pdxfer.cache.tiered.naming import fingerprint, geometry
@@ -34,6 +34,7 @@ from pdxfer.errors import InvalidArgument, OutOfMemory, Overloaded, SpecMismatch
 
 # Changes with the file's layout, or the index's.
 _VERSION = 1
+_HUGE_PAGE = 2 << 20
 _HEADER_BYTES = 8 * ALIGNMENT
 # Byte n stands for member n. The door is held to come or go, and everyone inside shares the room.
 _DOOR, _ROOM = MOST_MEMBERS, MOST_MEMBERS + 1
@@ -137,7 +138,7 @@ class SharedHostPool(HostPool):
             os.ftruncate(self._fd, 0)  # whatever killed processes left
         else:
             self.pages = self._agreed_pages(ours)
-        start = aligned(_HEADER_BYTES + PrefixIndex.bytes_for(self.pages), HUGE_PAGE)
+        start = aligned(_HEADER_BYTES + PrefixIndex.bytes_for(self.pages), _HUGE_PAGE)
         nbytes = self._layout.nbytes(self.pages)
         if first:
             self._cleanup.callback(budget._book(nbytes).close)
