@@ -8,7 +8,7 @@ from pdxfer.cache.host.pool import HostPool
 from pdxfer.cache.pool import KVPool
 from pdxfer.cache.shard import Shard
 from pdxfer.cache.spec import KVSpec, LayerSpec, TensorSpec
-from pdxfer.cache.tiered import TieredCache
+from pdxfer.cache.tiered import Load, Pending, TieredCache
 from pdxfer.errors import (
     Aborted,
     AddressUnavailable,
@@ -80,6 +80,7 @@ __all__ = [
     "KVPool",
     "KVSpec",
     "LayerSpec",
+    "Load",
     "Offer",
     "OutOfBlocks",
     "OutOfMemory",
@@ -88,6 +89,7 @@ __all__ = [
     "PdxferError",
     "PeerLost",
     "PeerUnreachable",
+    "Pending",
     "Prefill",
     "ProtocolError",
     "Quarantined",

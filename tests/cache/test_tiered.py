@@ -122,6 +122,7 @@ async def test_layers_land_one_by_one_from_pages_that_are_held(layer_gate):
         pool, expected = cache._pool, blank_pool()
         compute(expected, A, [28, 29, 30, 31])
         loading = cache.start_load(A, [28, 29, 30, 31])
+        assert (type(loading), type(loading.hit())) == (pdxfer.Load, pdxfer.Pending)
         assert await loading.hit() == 64
         layer_gate.release()
         assert await loading.layer(0) == 64

@@ -1,21 +1,15 @@
 """What a storage back end is given, and what it must do."""
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
-from urllib.parse import parse_qsl, unquote, urlsplit
 
 import torch
 
 from pdxfer.cache.host.pool import Buffers
 from pdxfer.cache.shard import Shard
 from pdxfer.errors import InvalidArgument, Unsupported
-
-_FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
-    ("0", "false", "no", "off"), False
-)
 
 
 @dataclass(frozen=True)
@@ -48,7 +42,7 @@ class PageFormat:
                 f"The fingerprint {self.fingerprint!r} is not 8 to 64 hex digits."
             )
 
-    def check(self, keys: Sequence[bytes], buffers: Sequence[Buffers]) -> None:
+    def _check(self, keys: Sequence[bytes], buffers: Sequence[Buffers]) -> None:
         """Raises unless there are buffers of the right size for each part of each page."""
         wanted = [(len(keys), part.nbytes) for part in self.parts]
         given = [(len(where), where.shape[1] * nbytes) for where, nbytes in buffers]
@@ -63,43 +57,6 @@ class Usage(NamedTuple):
     model: str
     objects: int
     nbytes: int
-
-
-class StorageUrl:
-    """`scheme://host:port/path?option=value`."""
-
-    def __init__(self, url: str | os.PathLike[str]) -> None:
-        text = os.fspath(url).strip() if isinstance(url, str | os.PathLike) else ""
-        if not text or "\0" in unquote(text):
-            raise InvalidArgument(f"storage is {url!r}, and must be a URL such as file:///mnt/kv.")
-        self.scheme, self.location, self.path = "file", "", text
-        self.options: dict[str, str] = {}
-        if "://" in text or text.lower().startswith("file:"):
-            try:
-                parts = urlsplit(text, allow_fragments=False)
-            except ValueError as error:
-                raise InvalidArgument(f"storage is {url!r}, which is no URL: {error}.") from None
-            self.scheme, self.location, self.path = parts.scheme, parts.netloc, unquote(parts.path)
-            self.options = dict(parse_qsl(parts.query, keep_blank_values=True))
-
-    def allow(self, *names: str) -> None:
-        """Refuses any other option, which is likely a typing error."""
-        if unknown := [name for name in self.options if name not in names]:
-            raise InvalidArgument(
-                f"{self.scheme}:// has no option {unknown[0]!r}. It has {', '.join(names)}."
-            )
-
-    def flag(self, name: str, default: bool) -> bool:
-        value = self.options.get(name, str(default))
-        if value.lower() not in _FLAGS:
-            raise InvalidArgument(f"The option {name} is {value!r}, and must be true or false.")
-        return _FLAGS[value.lower()]
-
-    def number(self, name: str, default: int, most: int) -> int:
-        value = self.options.get(name, str(default))
-        if not value.isdecimal() or len(value) > 20 or not 1 <= int(value) <= most:
-            raise InvalidArgument(f"The option {name} is {value!r}, and must be 1 to {most}.")
-        return int(value)
 
 
 class Storage(ABC):

@@ -19,9 +19,10 @@ from pdxfer.cache.host.pool import Buffers
 from pdxfer.cache.host.private_memory import private_memory
 from pdxfer.cache.parsing import parse_size, user_path
 from pdxfer.cache.storage import page_file
-from pdxfer.cache.storage.base import PageFormat, Storage, StorageUrl, Usage
+from pdxfer.cache.storage.base import PageFormat, Storage, Usage
 from pdxfer.cache.storage.folder import Folder
 from pdxfer.cache.storage.page_file import PageImage, Span
+from pdxfer.cache.storage.url import StorageUrl
 from pdxfer.cache.workers import Workers
 from pdxfer.errors import InvalidArgument, StorageError
 
@@ -50,14 +51,14 @@ class FileStorage(Storage):
     batches_in_flight = 2  # the second keeps the disk busy while the first one ends
 
     def __init__(self, url: StorageUrl) -> None:
-        url.allow(*self._OPTIONS)
+        url._allow(*self._OPTIONS)
         cap = url.options.get("max_bytes")
         with _reported(url.path):
             self._folder = Folder(_root(url), None if cap is None else parse_size(cap, "max_bytes"))
         self._pages = f"{self._folder.pages}/"
-        self._direct = url.flag("direct", True)
+        self._direct = url._flag("direct", True)
         # Two crews, so that a read never queues behind a batch of writes.
-        depth = url.number("depth", 4, 256)
+        depth = url._number("depth", 4, 256)
         self._readers, self._writers = Workers("read", depth), Workers("write", depth)
         self._local = threading.local()
 
@@ -78,7 +79,7 @@ class FileStorage(Storage):
     def put(
         self, form: PageFormat, keys: Sequence[bytes], buffers: Sequence[Buffers]
     ) -> list[bool]:
-        form.check(keys, buffers)
+        form._check(keys, buffers)
         stored, files = [True] * len(keys), _files(form)
         due = [(at, f) for at, key in enumerate(keys) for f in files if not self._has(f, key)]
         if not due:
@@ -104,7 +105,7 @@ class FileStorage(Storage):
     def get(
         self, form: PageFormat, keys: Sequence[bytes], buffers: Sequence[Buffers]
     ) -> list[bool]:
-        form.check(keys, buffers)
+        form._check(keys, buffers)
         files = _files(form)
 
         def read(page: int) -> bool:

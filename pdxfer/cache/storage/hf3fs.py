@@ -13,9 +13,9 @@ from pathlib import Path
 
 import torch
 
-from pdxfer.cache.storage.base import StorageUrl
 from pdxfer.cache.storage.file import FileStorage
 from pdxfer.cache.storage.page_file import Span
+from pdxfer.cache.storage.url import StorageUrl
 from pdxfer.errors import OutOfMemory, StorageError, Unsupported
 
 _RING_ENTRIES = 64

@@ -15,7 +15,8 @@ import torch
 
 from pdxfer.cache.host.pool import Buffers
 from pdxfer.cache.parsing import parse_size
-from pdxfer.cache.storage.base import PageFormat, Part, Storage, StorageUrl, Usage
+from pdxfer.cache.storage.base import PageFormat, Part, Storage, Usage
+from pdxfer.cache.storage.url import StorageUrl
 from pdxfer.errors import InvalidArgument, OutOfMemory, StorageError, Unsupported
 
 log = logging.getLogger(__name__)
@@ -33,12 +34,12 @@ _NO_SPACE, _NOT_FOUND, _RPC_FAILED = -200, -704, -900
 
 class MooncakeStorage(Storage):
     def __init__(self, url: StorageUrl) -> None:
-        url.allow(*_OPTIONS)
+        url._allow(*_OPTIONS)
         self._options = url.options
-        self._standalone = url.flag("standalone", False)
+        self._standalone = url._flag("standalone", False)
         self._host, self._port = _address(url, 50052 if self._standalone else 50051)
         self._segment_bytes = parse_size(url.options.get("segment", "1GiB"), "segment")
-        self._metrics_port = url.number("metrics_port", 9003, 65535)
+        self._metrics_port = url._number("metrics_port", 9003, 65535)
         self._tag = url.options.get("tag")
         if (keys := url.options.get("keys", "pdxfer")) not in ("pdxfer", "sglang"):
             raise InvalidArgument(f"The option keys is {keys!r}, and must be pdxfer or sglang.")
@@ -50,7 +51,7 @@ class MooncakeStorage(Storage):
                 f"mooncake:// needs Mooncake's client, which pdxfer's extra 'mooncake' has: {error}"
             ) from error
         self._api = mooncake.store
-        self._groups = url.flag("groups", False)
+        self._groups = url._flag("groups", False)
         if self._groups and not hasattr(self._api.ReplicateConfig(), "group_ids"):
             log.warning("This Mooncake client has no group ids, so pages are stored without them.")
             self._groups = False
@@ -86,7 +87,7 @@ class MooncakeStorage(Storage):
     def put(
         self, form: PageFormat, keys: Sequence[bytes], buffers: Sequence[Buffers]
     ) -> list[bool]:
-        form.check(keys, buffers)
+        form._check(keys, buffers)
         names = self._names(form, keys)
         there = self._exist(names)
         if due := [at for at, exists in enumerate(there) if not exists]:
@@ -106,7 +107,7 @@ class MooncakeStorage(Storage):
     def get(
         self, form: PageFormat, keys: Sequence[bytes], buffers: Sequence[Buffers]
     ) -> list[bool]:
-        form.check(keys, buffers)
+        form._check(keys, buffers)
         names = self._names(form, keys)
         lengths = self._reached(
             self._connected().batch_get_into_multi_buffers(names, *scatter_lists(buffers))
