@@ -90,7 +90,9 @@ class Copier:
     def _run(self, plan: CopyPlan, after: Mark, backend: str) -> None:
         copies = self._open()
         if after:
-            after.synchronize()
+            # A new thread is on GPU 0, where the wait would make a context of some hundred MB.
+            with torch.cuda.device(self.device):
+                after.synchronize()
         if isinstance(copies, CpuExecutor):
             copies.run(plan)
         else:

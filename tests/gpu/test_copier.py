@@ -3,6 +3,7 @@
 import logging
 import mmap
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -59,6 +60,14 @@ def test_nothing_is_read_before_the_mark(copier, call):
         mark = copier.mark()
     getattr(copier, call)(whole(src, dst), after=mark)
     assert torch.equal(dst, values)
+
+
+def test_a_new_thread_makes_no_context_on_another_gpu(copier, fake):
+    case, before = random_case(0, ROUTES[1]), fake.get("stray_contexts")
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(copier.run, case.plan, copier.mark()).result()
+    assert case.is_right()
+    assert fake.get("stray_contexts") == before
 
 
 def test_the_engines_executor_sees_an_event_fire(copier, fake):

@@ -72,7 +72,8 @@ def _copy_and_wait(
     plans: list[tuple[NDArray[np.int64], NDArray[np.int64]]], stream: torch.cuda.Stream
 ) -> None:
     try:
-        with torch.cuda.stream(stream):
+        # The device too, or leaving the stream would make a context on this thread's GPU 0.
+        with torch.cuda.device(stream.device), torch.cuda.stream(stream):
             try:
                 for rows, indices in plans:
                     _copy(rows, indices, stream.device)

@@ -56,7 +56,7 @@ def _compare_with_torch(device: torch.device) -> str | None:
         dst[dst_ids[tokens // 32], tokens % 32] = src[src_ids[tokens // 16], tokens % 16]
 
     trials = [(True, False, 4), (False, False, 1), (False, False, 2), (False, True, 8)]
-    with torch.cuda.stream(stream):
+    with torch.cuda.device(device), torch.cuda.stream(stream):
         for src_on_host, dst_on_host, unroll in trials:
             source = before[0].pin_memory() if src_on_host else before[0].to(device)
             target = before[1].pin_memory() if dst_on_host else before[1].to(device)

@@ -80,6 +80,7 @@ class Event:
         return not _call("cudaEventQuery", self.handle)
 
     def synchronize(self):
+        _use_current_device()
         _call("cudaEventSynchronize", self.handle)
 
 
@@ -87,8 +88,24 @@ def current_stream(_device=None):
     return getattr(_thread, "stream", None) or Stream(default=True)
 
 
+def _use_current_device():
+    """In a thread that chose none, that is GPU 0, where real torch would make a context."""
+    if threading.current_thread() is not threading.main_thread() and not hasattr(_thread, "device"):
+        library.fake_set(b"stray_contexts", c_int64(get("stray_contexts") + 1))
+
+
+@contextlib.contextmanager
+def device(chosen):
+    _thread.device = chosen
+    try:
+        yield
+    finally:
+        del _thread.device
+
+
 @contextlib.contextmanager
 def stream(chosen):
+    _use_current_device()
     before, _thread.stream = current_stream(), chosen
     try:
         yield
@@ -202,6 +219,7 @@ def install() -> None:
     vars(torch.cuda).update(
         Stream=Stream,
         Event=Event,
+        device=device,
         stream=stream,
         current_stream=current_stream,
         current_device=lambda: 0,
