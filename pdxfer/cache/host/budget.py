@@ -42,6 +42,7 @@ class HostBudget:
 
     @property
     def bytes_left(self) -> int:
+        """What the pools that are open have not booked."""
         return self._left
 
     def _book(self, nbytes: int) -> "Booking":
