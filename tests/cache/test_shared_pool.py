@@ -93,13 +93,15 @@ def test_what_killed_processes_left_is_replaced(tmp_path):
 
 @pytest.mark.parametrize("grows", [True, False])
 def test_a_newcomer_waits_for_as_long_as_the_pool_grows(grows, tmp_path, monkeypatch):
-    name, allocate, began = str(tmp_path / "kv"), os.posix_fallocate, threading.Event()
+    name, allocate = str(tmp_path / "kv"), os.posix_fallocate
+    began, gave_up = threading.Event(), threading.Event()
 
     def slowly(fd, offset, nbytes):
         began.set()
-        for step in range(1, 61):
-            allocate(fd, offset, nbytes * step // 60 if grows else 1)
+        for step in range(1, 100) if grows else ():
+            allocate(fd, offset, nbytes * step // 100)
             time.sleep(0.02)
+        assert grows or gave_up.wait(60)
         allocate(fd, offset, nbytes)
 
     monkeypatch.setattr(os, "posix_fallocate", slowly)
@@ -107,7 +109,8 @@ def test_a_newcomer_waits_for_as_long_as_the_pool_grows(grows, tmp_path, monkeyp
         creating = thread.submit(open_cache, blank_pool(), shared=name)
         assert began.wait(60)
         with contextlib.nullcontext() if grows else pytest.raises(pdxfer.Timeout, match="locked"):
-            assert hit_in(name, A, timeout=0.3) == 0
+            assert hit_in(name, A, timeout=0.7) == 0
+        gave_up.set()
         creating.result().close().result()
 
 
