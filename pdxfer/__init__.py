@@ -3,12 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from pdxfer.cache.budget import HostBudget
-from pdxfer.cache.host_pool import HostPool
+from pdxfer.cache.host.budget import HostBudget
+from pdxfer.cache.host.pool import HostPool
 from pdxfer.cache.pool import KVPool
 from pdxfer.cache.shard import Shard
 from pdxfer.cache.spec import KVSpec, LayerSpec, TensorSpec
-from pdxfer.cache.tiered import TieredCache
+from pdxfer.cache.tiered import Load, Pending, TieredCache
 from pdxfer.errors import (
     Aborted,
     AddressUnavailable,
@@ -80,6 +80,7 @@ __all__ = [
     "KVPool",
     "KVSpec",
     "LayerSpec",
+    "Load",
     "Offer",
     "OutOfBlocks",
     "OutOfMemory",
@@ -88,6 +89,7 @@ __all__ = [
     "PdxferError",
     "PeerLost",
     "PeerUnreachable",
+    "Pending",
     "Prefill",
     "ProtocolError",
     "Quarantined",

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import select
 import subprocess
 import sys
@@ -38,6 +39,9 @@ torch.set_num_threads(1)
 
 def prompt(tokens, seed=0):
     return [seed * 100_003 + at for at in range(tokens)]
+
+
+A, B, C = (prompt(64, seed) for seed in range(3))
 
 
 def blank_pool(spec=SPEC, blocks=32, shard=None):
@@ -101,6 +105,26 @@ def open_cache(pool, storage=None, **options):
     return TieredCache(pool, storage=storage, **{"prefetch_threshold": 0} | options)
 
 
+def save(cache, tokens, **scope):
+    ids = scattered(cache._pool, len(tokens), seed=1)
+    compute(cache._pool, tokens, ids)
+    return cache.save(tokens, ids, **scope).result()
+
+
+def load(cache, tokens, **options):
+    """Into a wiped pool, with every byte checked."""
+    for *_, view in token_views(cache._pool):
+        view.fill_(CANARY)
+    ids = scattered(cache._pool, len(tokens))
+    hit = cache.load(tokens, ids, **options).result()
+    assert_holds(cache._pool, tokens, ids, options.get("cached_tokens", 0), hit)
+    return hit
+
+
+def small_cache(pages, storage=None, **options):
+    return open_cache(blank_pool(), storage, ratio=pages / 32, **options)
+
+
 def store(storage, tokens, spec=SPEC, shard=None, scope=None, **options):
     """Saves a prompt from a cache of its own, and says whether storage took all of it."""
     pool, ids = computed_pool(tokens, spec, shard)
@@ -117,6 +141,13 @@ def restore(storage, tokens, spec=SPEC, shard=None, scope=None, **options):
         hit = cache.load(tokens, ids, **scope or {}).result()
     assert_holds(pool, tokens, ids, end=hit)
     return hit
+
+
+def flags_at(address):
+    """The kernel's flags for the mapping that holds an address. "dc" keeps it from a fork."""
+    smaps = Path("/proc/self/smaps").read_text()
+    maps = re.findall(r"^(\w+)-(\w+) .*?VmFlags:([^\n]*)", smaps, re.M | re.S)
+    return next((f.split() for a, b, f in maps if int(a, 16) <= address < int(b, 16)), [])
 
 
 def page_files(root):
@@ -162,6 +193,13 @@ class GatedStorage(FileStorage):
     def get(self, form, keys, buffers):
         self._pass("get", keys)
         return super().get(form, keys, buffers)
+
+
+def gated_storage(tmp_path):
+    """The body of a fixture."""
+    storage = GatedStorage(tmp_path)
+    yield storage
+    storage.resume()
 
 
 def say(value):

@@ -1,10 +1,13 @@
+import contextlib
 import itertools
 import multiprocessing
 import os
 import random
 import signal
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,13 +15,16 @@ import numpy as np
 import pytest
 from cache_support import (
     SPEC,
+    A,
+    B,
+    C,
     assert_holds,
     blank_pool,
     child,
-    compute,
     computed_pool,
     open_cache,
     prompt,
+    save,
     say,
 )
 
@@ -26,10 +32,9 @@ import pdxfer
 from pdxfer import Shard
 from pdxfer._index import PrefixIndex
 from pdxfer.cache.copier import Copier
-from pdxfer.cache.hashing import page_keys
-from pdxfer.cache.prefix import Lease
+from pdxfer.cache.tiered.hashing import page_keys
+from pdxfer.cache.tiered.prefix import Lease
 
-A, B, C = (prompt(64, seed) for seed in range(3))
 IDS = [0, 1, 2, 3]
 
 
@@ -39,11 +44,6 @@ def hit_in(name, tokens, **options):
         hit = cache.load(tokens, IDS).result()
     assert_holds(pool, tokens, IDS, end=hit)
     return hit
-
-
-def save(cache, tokens):
-    compute(cache._pool, tokens, IDS)
-    return cache.save(tokens, IDS).result()
 
 
 def create_then_hang_in_mid_save(name):
@@ -89,6 +89,29 @@ def test_what_killed_processes_left_is_replaced(tmp_path):
     (tmp_path / "pdxfer-kv.tp0.pp0.dcp0").write_bytes(b"\xff" * 100_000)
     with open_cache(blank_pool(), shared=str(tmp_path / "kv")) as cache:
         assert save(cache, A) == hit_in(str(tmp_path / "kv"), A) == 64
+
+
+@pytest.mark.parametrize("grows", [True, False])
+def test_a_newcomer_waits_for_as_long_as_the_pool_grows(grows, tmp_path, monkeypatch):
+    name, allocate = str(tmp_path / "kv"), os.posix_fallocate
+    began, gave_up = threading.Event(), threading.Event()
+
+    def slowly(fd, offset, nbytes):
+        began.set()
+        for step in range(1, 100) if grows else ():
+            allocate(fd, offset, nbytes * step // 100)
+            time.sleep(0.02)
+        assert grows or gave_up.wait(60)
+        allocate(fd, offset, nbytes)
+
+    monkeypatch.setattr(os, "posix_fallocate", slowly)
+    with ThreadPoolExecutor(1) as thread:
+        creating = thread.submit(open_cache, blank_pool(), shared=name)
+        assert began.wait(60)
+        with contextlib.nullcontext() if grows else pytest.raises(pdxfer.Timeout, match="locked"):
+            assert hit_in(name, A, timeout=0.7) == 0
+        gave_up.set()
+        creating.result().close().result()
 
 
 def test_another_geometry_is_refused_and_another_rank_is_apart(tmp_path):

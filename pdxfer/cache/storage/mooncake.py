@@ -13,9 +13,10 @@ from urllib.parse import quote, urlsplit
 
 import torch
 
-from pdxfer.cache.host_pool import Buffers
+from pdxfer.cache.host.pool import Buffers
 from pdxfer.cache.parsing import parse_size
-from pdxfer.cache.storage.base import PageFormat, Part, Storage, StorageUrl, Usage
+from pdxfer.cache.storage.base import PageFormat, Part, Storage, Usage
+from pdxfer.cache.storage.url import StorageUrl
 from pdxfer.errors import InvalidArgument, OutOfMemory, StorageError, Unsupported
 
 log = logging.getLogger(__name__)
@@ -33,12 +34,12 @@ _NO_SPACE, _NOT_FOUND, _RPC_FAILED = -200, -704, -900
 
 class MooncakeStorage(Storage):
     def __init__(self, url: StorageUrl) -> None:
-        url.allow(*_OPTIONS)
+        url._allow(*_OPTIONS)
         self._options = url.options
-        self._standalone = url.flag("standalone", False)
+        self._standalone = url._flag("standalone", False)
         self._host, self._port = _address(url, 50052 if self._standalone else 50051)
         self._segment_bytes = parse_size(url.options.get("segment", "1GiB"), "segment")
-        self._metrics_port = url.number("metrics_port", 9003, 65535)
+        self._metrics_port = url._number("metrics_port", 9003, 65535)
         self._tag = url.options.get("tag")
         if (keys := url.options.get("keys", "pdxfer")) not in ("pdxfer", "sglang"):
             raise InvalidArgument(f"The option keys is {keys!r}, and must be pdxfer or sglang.")
@@ -50,7 +51,7 @@ class MooncakeStorage(Storage):
                 f"mooncake:// needs Mooncake's client, which pdxfer's extra 'mooncake' has: {error}"
             ) from error
         self._api = mooncake.store
-        self._groups = url.flag("groups", False)
+        self._groups = url._flag("groups", False)
         if self._groups and not hasattr(self._api.ReplicateConfig(), "group_ids"):
             log.warning("This Mooncake client has no group ids, so pages are stored without them.")
             self._groups = False
@@ -86,7 +87,7 @@ class MooncakeStorage(Storage):
     def put(
         self, form: PageFormat, keys: Sequence[bytes], buffers: Sequence[Buffers]
     ) -> list[bool]:
-        form.check(keys, buffers)
+        form._check(keys, buffers)
         names = self._names(form, keys)
         there = self._exist(names)
         if due := [at for at, exists in enumerate(there) if not exists]:
@@ -106,7 +107,7 @@ class MooncakeStorage(Storage):
     def get(
         self, form: PageFormat, keys: Sequence[bytes], buffers: Sequence[Buffers]
     ) -> list[bool]:
-        form.check(keys, buffers)
+        form._check(keys, buffers)
         names = self._names(form, keys)
         lengths = self._reached(
             self._connected().batch_get_into_multi_buffers(names, *scatter_lists(buffers))
@@ -119,6 +120,8 @@ class MooncakeStorage(Storage):
                 "%d objects are misses. For %r Mooncake gave %d, and not its %d bytes.",
                 *(len(bad), names[bad[0]], lengths[bad[0]], wanted[bad[0]]),
             )
+            for at in bad:
+                self._discard_unless_of(names[at], wanted[at])
         return _by_page(whole, form)
 
     def clear(self, form: PageFormat | None = None) -> int:
@@ -187,6 +190,14 @@ class MooncakeStorage(Storage):
 
     def _exist(self, names: list[str]) -> list[bool]:
         return [code == 1 for code in self._reached(self._connected().batch_is_exist(names))]
+
+    def _discard_unless_of(self, name: str, nbytes: int) -> None:
+        """`put` skips a key that exists, so an object of another length would be a miss for ever.
+
+        Under SGLang's keys it may be the good page of another geometry, and stays.
+        """
+        if not self._sglang_keys and 0 <= self._connected().get_size(name) != nbytes:
+            self._connected().remove(name, True)
 
     def _reached(self, codes: list[int]) -> list[int]:
         if _RPC_FAILED in codes:

@@ -1,6 +1,7 @@
 """What a save, a lookup and a load do, as the cache's threads run them."""
 
 import threading
+import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, wait
@@ -9,13 +10,13 @@ import numpy as np
 
 from pdxfer._index import PrefixIndex
 from pdxfer.cache.copier import Mark
-from pdxfer.cache.host_pool import HostPool
-from pdxfer.cache.pending import Load, Request
+from pdxfer.cache.host.pool import HostPool
+from pdxfer.cache.host.ranks import Group, smallest
 from pdxfer.cache.planner import Ids
-from pdxfer.cache.prefix import Lease
-from pdxfer.cache.ranks import Group, smallest
-from pdxfer.cache.shared_pool import SharedHostPool
-from pdxfer.cache.storage_tier import StorageTier
+from pdxfer.cache.tiered.pending import Load, Request
+from pdxfer.cache.tiered.prefix import Lease
+from pdxfer.cache.tiered.shared_pool import SharedHostPool
+from pdxfer.cache.tiered.storage_tier import StorageTier
 
 # The use of a page that sends it to storage.
 WRITE_POLICIES = {"write_through": 1, "write_through_selective": 2, "write_back": None}
@@ -80,6 +81,8 @@ class Controller:
         request: Request,
     ) -> int:
         pool, layout = self._host._pool, self._host._layout
+        if self._group is not None:  # the other ranks wait for this one, and not for ever
+            request.deadline = min(request.deadline, time.monotonic() + request.timeout)
         with self._find(keys, request, use_storage) as lease:
             hit = self._agree(0 if request.cancelled else len(lease), keys, request)
             # Of the leading tokens, this rank has those in its own slots.
