@@ -1,17 +1,10 @@
 import os
 
 import pytest
+from lanes import LANES
 
 # Tests run many processes at once, whose OpenMP threads would spin against each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-
-LANES = {
-    "mapped": {"lane": "mapped"},
-    "put": {"lane": "put"},
-    "packed": {"lane": "packed"},
-    "put-tcp": {"lane": "put", "transport": "tcp"},
-    "packed-tcp": {"lane": "packed", "transport": "tcp"},
-}
 
 
 @pytest.fixture(params=LANES)

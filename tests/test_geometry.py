@@ -10,7 +10,7 @@ import pytest
 import reference
 import torch
 from children import child
-from conftest import LANES
+from lanes import LANES
 
 import pdxfer
 from pdxfer import KVPool, KVSpec, LayerSpec, Shard, TensorSpec

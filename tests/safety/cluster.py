@@ -1,18 +1,14 @@
-"""The lanes under test, and the processes of one test."""
+"""The processes of one test, on one lane."""
+
+from children import Remote
+from lanes import LANES, OVER_RDMA
 
 from safety.ranks import SPEC, DecodeRank, PrefillRank
-from safety.remote import OVER_RDMA, Remote
 
-if OVER_RDMA:
-    LANES = {f"rdma-{lane}": {"transport": "rdma", "lane": lane} for lane in ("put", "packed")}
-    LARGE, SHORT_PEER_TIMEOUT = 1024, 20
-else:
-    LANES = {lane: {"lane": lane} for lane in ("mapped", "put", "packed")}
-    LANES |= {f"tcp-{lane}": {"transport": "tcp", "lane": lane} for lane in ("put", "packed")}
-    # 26 MB, which is more than a link ever has in flight.
-    LARGE, SHORT_PEER_TIMEOUT = 6144, 3
-SMALL = 40
+# In tokens. A large request has 26 MB, which is more than a link ever has in flight.
+SMALL, LARGE = 40, 1024 if OVER_RDMA else 6144
 LARGE_POOL = SPEC.blocks_for(LARGE) + 32
+SHORT_PEER_TIMEOUT = 20 if OVER_RDMA else 3
 
 
 class Cluster:

@@ -1,6 +1,7 @@
 import pytest
+from lanes import LANES
 
-from safety.cluster import LANES, Cluster
+from safety.cluster import Cluster
 
 
 @pytest.fixture(params=LANES)

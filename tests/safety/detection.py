@@ -3,8 +3,10 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from lanes import LANES
+
 from pdxfer import PeerLost
-from safety.cluster import LANES, SMALL, Cluster
+from safety.cluster import SMALL, Cluster
 from safety.hosts import Hosts, why_no_hosts
 from safety.ranks import LAYERS
 

@@ -13,11 +13,11 @@ import time
 from dataclasses import dataclass
 
 import psutil
+from children import DEADLINE, eventually
 
 import pdxfer
 from pdxfer.transport import channel, messages, peer
 from safety.contents import CANARY, POISON, Contents
-from safety.remote import DEADLINE, eventually
 
 SPEC = pdxfer.KVSpec("safety", layers=4, kv_heads=4, head_dim=128, dtype="uint8", scales=True)
 LAYERS = range(SPEC.layers)

@@ -6,8 +6,10 @@ import random
 import time
 from collections import Counter
 
-from safety.cluster import LANES, Cluster
-from safety.remote import DEADLINE, eventually
+from children import DEADLINE, eventually
+from lanes import LANES
+
+from safety.cluster import Cluster
 from safety.soak_ranks import BusyDecode, BusyPrefill
 
 PEER_TIMEOUT = 3

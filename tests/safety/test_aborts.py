@@ -1,11 +1,12 @@
 """An abort from either side, at any point and by any means."""
 
 import pytest
+from children import eventually
+from lanes import LANES
 
 from pdxfer import Aborted, Shard, Timeout
-from safety.cluster import LANES, LARGE, LARGE_POOL, SMALL, Cluster
+from safety.cluster import LARGE, LARGE_POOL, SMALL, Cluster
 from safety.ranks import LAYERS
-from safety.remote import eventually
 
 POINTS = ("before the grant", "between layers", "in mid-write", "after the last layer")
 BY_PREFILL = {

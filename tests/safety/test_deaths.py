@@ -6,11 +6,11 @@ import signal
 import time
 
 import pytest
+from children import eventually
 
 from pdxfer import Aborted, PeerLost
 from safety.cluster import LARGE, LARGE_POOL, SMALL
 from safety.ranks import LAYERS, PrefillRank
-from safety.remote import eventually
 
 
 def test_prefill_is_killed_in_mid_write(cluster):

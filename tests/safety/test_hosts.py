@@ -4,12 +4,12 @@ import re
 import time
 
 import pytest
+from children import eventually
 
 from pdxfer import PeerLost, Quarantined
 from safety.cluster import LARGE, LARGE_POOL, SHORT_PEER_TIMEOUT, SMALL, Cluster
 from safety.hosts import DECODE_IP, PREFILL_IP, Hosts, why_no_hosts
 from safety.ranks import LAYERS
-from safety.remote import eventually
 
 PATIENT, HASTY = {"peer_timeout": 3600}, {"peer_timeout": SHORT_PEER_TIMEOUT}
 

@@ -4,11 +4,11 @@ import asyncio
 import time
 
 import pytest
+from children import eventually
 
 from pdxfer import Aborted, OutOfBlocks, Overloaded, Rejected, Timeout
 from safety.cluster import LARGE, LARGE_POOL, SMALL
 from safety.ranks import LAYERS, SPEC, DecodeRank, PrefillRank
-from safety.remote import eventually
 
 BLOCKS = SPEC.blocks_for(SMALL)
 

@@ -3,11 +3,11 @@
 import contextlib
 
 import pytest
+from children import eventually
 
 from pdxfer import Aborted, BlocksInUse, PdxferError, PeerLost, Quarantined, Timeout
 from safety.cluster import LARGE, LARGE_POOL, SHORT_PEER_TIMEOUT, SMALL
 from safety.ranks import LAYERS
-from safety.remote import eventually
 
 
 def pause_in_mid_write(cluster, **decode_options):

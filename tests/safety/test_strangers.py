@@ -7,6 +7,7 @@ import resource
 import numpy as np
 import pytest
 import zmq
+from children import DEADLINE, eventually
 
 import pdxfer
 from pdxfer import Aborted, AuthenticationFailed, InvalidArgument, ProtocolError, Shard
@@ -15,7 +16,6 @@ from pdxfer.transport.keys import SharedKey, generate_key
 from pdxfer.transport.switchboard import MAX_PEERS
 from safety.cluster import SMALL
 from safety.ranks import SPEC, DecodeRank, PrefillRank
-from safety.remote import DEADLINE, eventually
 
 KEY = generate_key()
 

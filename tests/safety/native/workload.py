@@ -21,8 +21,9 @@ class SanitizedModules:
 
 async def transfers():
     """Both roles in one process, on every lane, with aborts and with closing in flight."""
+    from lanes import LANES
+
     from pdxfer import KVSpec
-    from safety.cluster import LANES
     from safety.soak_ranks import BusyDecode, BusyPrefill
 
     def spec(block_size):  # wide enough that large requests are copied by several threads
