@@ -78,6 +78,11 @@ async def test_prometheus_has_the_roles_and_the_cache(roles):
     assert generate_latest(registry).count(b"# TYPE pdxfer_requests_total") == 1
 
 
+async def test_a_label_that_pdxfer_sets_is_refused(roles):
+    with pytest.raises(pdxfer.InvalidArgument, match="label 'role'"):
+        register(*roles, registry=CollectorRegistry(), role="primary")
+
+
 async def test_logging_is_quiet_and_names_the_request(roles, caplog):
     caplog.set_level(logging.DEBUG, "pdxfer")
     await transfer(*roles, "good")

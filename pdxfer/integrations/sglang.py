@@ -27,18 +27,20 @@ __all__ = ["PdxferStorage"]
 
 log = logging.getLogger(__name__)
 
-VERSION_TRIED = "1.0"
+_VERSION_TRIED = "1.0"
 # What, besides the sizes of its buffers, decides the meaning of a page's bytes.
 _POOL_FACTS = ("layout", "dtype", "page_size", "start_layer", "end_layer", "head_num", "head_dim")
+
+_Move = Callable[[PageFormat, Sequence[bytes], Sequence[Buffers]], list[bool]]
 
 
 class PdxferStorage(HiCacheStorage):
     """Moves pages straight between SGLang's host pools and the store that `storage` names."""
 
     def __init__(self, config: HiCacheStorageConfig, _: object = None) -> None:
-        if not sglang.__version__.startswith(f"{VERSION_TRIED}."):
+        if not sglang.__version__.startswith(f"{_VERSION_TRIED}."):
             log.warning(
-                "This is SGLang %s; pdxfer was tried on %s.", sglang.__version__, VERSION_TRIED
+                "This is SGLang %s; pdxfer was tried on %s.", sglang.__version__, _VERSION_TRIED
             )
         if config.unified_suffixes or config.unified_pool_plans or config.kv_sharded_store:
             raise Unsupported("SGLang's unified keys and KV-sharded stores are not supported.")
@@ -125,15 +127,12 @@ class PdxferStorage(HiCacheStorage):
     # SGLang's deprecated calls, which it does not make once `interface_v1` is set.
     get = batch_get = set = batch_set = _refuse_copies
 
-    def _move_all(self, call: "Move", transfers: list[PoolTransfer]) -> dict[str, list[bool]]:
+    def _move_all(self, call: _Move, transfers: list[PoolTransfer]) -> dict[str, list[bool]]:
         moved: dict[str, list[bool]] = {}
         for one in transfers:
             pages = self._pools[one.name].move(call, one.keys or [], one.host_indices)
             moved.setdefault(one.name, []).extend(pages)
         return moved
-
-
-Move = Callable[[PageFormat, Sequence[bytes], Sequence[Buffers]], list[bool]]
 
 
 class _Pages:
@@ -172,7 +171,7 @@ class _Pages:
             log.warning("Storage cannot be searched: %r", error)
             return 0
 
-    def move(self, call: Move, keys: Sequence[str], indices: torch.Tensor | None) -> list[bool]:
+    def move(self, call: _Move, keys: Sequence[str], indices: torch.Tensor | None) -> list[bool]:
         try:
             return call(self.format, _raw(keys), self._buffers(len(keys), indices)) if keys else []
         except Exception as error:

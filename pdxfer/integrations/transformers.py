@@ -26,7 +26,7 @@ except ImportError as error:
 
 __all__ = ["ResumedCache", "SendingCache", "spec_of"]
 
-Pair = tuple[torch.Tensor, torch.Tensor]
+_Pair = tuple[torch.Tensor, torch.Tensor]
 
 
 def spec_of(model: PreTrainedModel, /, **fields: Any) -> KVSpec:
@@ -37,12 +37,8 @@ def spec_of(model: PreTrainedModel, /, **fields: Any) -> KVSpec:
     return spec
 
 
-class ResumedCache(DynamicCache):
-    """A cache that starts with the first `tokens` tokens in a pool's blocks.
-
-    It copies them, so the blocks may be released at once. With `store` it also writes each new
-    token into the blocks, which must then be the caller's and have room.
-    """
+class _BlockCache(DynamicCache):
+    """What the two caches share: a start from blocks, and the writing of new tokens to them."""
 
     def __init__(
         self,
@@ -64,6 +60,44 @@ class ResumedCache(DynamicCache):
         if tokens:
             _finish_reads(pool)
 
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        """For `model(...)` and `generate(...)`, which may silently ignore the wrong keyword."""
+        return {self._keyword: self, "use_cache": True}
+
+    def update(
+        self,
+        key_states: torch.Tensor,
+        value_states: torch.Tensor,
+        layer_idx: int,
+        *a: Any,
+        **k: Any,
+    ) -> _Pair:
+        states = key_states, value_states
+        self._blocks.check_states(self._title, layer_idx, states)
+        if self._store:
+            self._write(layer_idx, self.get_seq_length(layer_idx), states)
+        return super().update(key_states, value_states, layer_idx, *a, **k)
+
+    def _write(self, layer: int, start: int, states: _Pair) -> None:
+        self._blocks.write(layer, start, states)
+
+    def _load(self, layer: int, tokens: int) -> None:
+        held: Any = self.layers[layer]
+        # A window includes the token being computed.
+        start = max(tokens - held.sliding_window + 1, 0) if held.is_sliding else 0
+        held.update(*(part.to(self._device) for part in self._blocks.read(layer, start, tokens)))
+        if held.is_sliding:  # it would otherwise count positions from the start of its window
+            held.cumulative_length = tokens
+
+
+class ResumedCache(_BlockCache):
+    """A cache that starts with the first `tokens` tokens in a pool's blocks.
+
+    It copies them, so the blocks may be released at once. With `store` it also writes each new
+    token into the blocks, which must then be the caller's and have room.
+    """
+
     @classmethod
     async def receive(
         cls, model: PreTrainedModel, pool: KVPool, incoming: Incoming, *, store: bool = False
@@ -77,38 +111,8 @@ class ResumedCache(DynamicCache):
         _finish_reads(pool)
         return cache
 
-    @property
-    def kwargs(self) -> dict[str, Any]:
-        """For `model(...)` and `generate(...)`, which may silently ignore the wrong keyword."""
-        return {self._keyword: self, "use_cache": True}
 
-    def update(
-        self,
-        key_states: torch.Tensor,
-        value_states: torch.Tensor,
-        layer_idx: int,
-        *a: Any,
-        **k: Any,
-    ) -> Pair:
-        states = key_states, value_states
-        self._blocks.check_states(self._title, layer_idx, states)
-        if self._store:
-            self._write(layer_idx, self.get_seq_length(layer_idx), states)
-        return super().update(key_states, value_states, layer_idx, *a, **k)
-
-    def _write(self, layer: int, start: int, states: Pair) -> None:
-        self._blocks.write(layer, start, states)
-
-    def _load(self, layer: int, tokens: int) -> None:
-        held: Any = self.layers[layer]
-        # A window includes the token being computed.
-        start = max(tokens - held.sliding_window + 1, 0) if held.is_sliding else 0
-        held.update(*(part.to(self._device) for part in self._blocks.read(layer, start, tokens)))
-        if held.is_sliding:  # it would otherwise count positions from the start of its window
-            held.cumulative_length = tokens
-
-
-class SendingCache(ResumedCache):
+class SendingCache(_BlockCache):
     """Writes each layer into `block_ids`, and sends it, from inside the forward pass.
 
     The blocks hold the first `cached_tokens` already. Run the model on the rest, in any chunks.
@@ -128,7 +132,7 @@ class SendingCache(ResumedCache):
         for layer in pool.layers if cached_tokens else ():
             outgoing.layer(layer, 0, cached_tokens)
 
-    def _write(self, layer: int, start: int, states: Pair) -> None:
+    def _write(self, layer: int, start: int, states: _Pair) -> None:
         outgoing, end = self._outgoing, start + states[0].shape[2]
         if outgoing.error:  # nobody waits for the rest of this forward pass
             raise outgoing.error
@@ -152,7 +156,7 @@ class _Blocks:
             check_distinct(ids)
             self._ids[table] = torch.tensor(ids, device=pool.device)
 
-    def check_states(self, title: str, layer: int, states: Pair) -> None:
+    def check_states(self, title: str, layer: int, states: _Pair) -> None:
         """A model's code may cache something other than its configuration suggests."""
         views = self._views[layer] if layer < len(self._views) else ()
         wanted = [(*view.shape[2:], view.dtype) for view in views]
@@ -167,14 +171,14 @@ class _Blocks:
         slots = self._slots(layer, start, end)
         return [view[slots].transpose(0, 1)[None] for view in self._views[layer]]
 
-    def write(self, layer: int, start: int, states: Pair) -> None:
+    def write(self, layer: int, start: int, states: _Pair) -> None:
         if (batch := len(states[0])) != 1:
             raise InvalidArgument(f"A request is one sequence, and the model ran on {batch}.")
         slots = self._slots(layer, start, start + states[0].shape[2])
         for view, part in zip(self._views[layer], states, strict=True):
             view[slots] = part.detach()[0].transpose(0, 1).to(view.device)
 
-    def _slots(self, layer: int, start: int, end: int) -> Pair:
+    def _slots(self, layer: int, start: int, end: int) -> _Pair:
         """The block, and the place in it, of each token."""
         ids, size = self._ids[self._spec.layer(layer).table], self._spec.block_size
         if end > len(ids) * size:
@@ -186,7 +190,7 @@ class _Blocks:
         return ids[tokens // size], tokens % size
 
 
-def _token_major(model: PreTrainedModel, pool: KVPool, layer: int) -> Pair:
+def _token_major(model: PreTrainedModel, pool: KVPool, layer: int) -> _Pair:
     """What transformers calls keys and values, as [blocks, tokens, heads, dim] views."""
     tensors = pool.layer(layer)
     if "latent" in tensors:

@@ -26,7 +26,7 @@ from pdxfer.integrations.vllm.worker import WorkerHalf
 
 log = logging.getLogger(__name__)
 
-VERSIONS_TRIED = ("0.32", "0.35")
+_VERSIONS_TRIED = ("0.32", "0.35")
 
 
 class PdxferConnector(KVConnectorBase_V1):
@@ -38,8 +38,8 @@ class PdxferConnector(KVConnectorBase_V1):
         self._settings = Settings(vllm_config.kv_transfer_config.kv_connector_extra_config)
         if role is KVConnectorRole.SCHEDULER:
             self._scheduler = SchedulerHalf(vllm_config, self._settings)
-            if ".".join(vllm.__version__.split(".")[:2]) not in VERSIONS_TRIED:
-                tried = " and ".join(VERSIONS_TRIED)
+            if ".".join(vllm.__version__.split(".")[:2]) not in _VERSIONS_TRIED:
+                tried = " and ".join(_VERSIONS_TRIED)
                 log.warning("This is vLLM %s, and pdxfer was tried on %s.", vllm.__version__, tried)
         # vLLM runs the model before it has a cache, to measure how much memory is left for one.
         self._worker: WorkerHalf | None = None

@@ -10,7 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorStats,
 )
 
-from pdxfer.integrations.prometheus import FAMILIES, Source, readings
+from pdxfer.integrations._readings import FAMILIES, Source, readings
 from pdxfer.transport.stats import WAIT_BOUNDS, TransferStats
 
 S = TypeVar("S", bound=Source)

@@ -1,0 +1,74 @@
+"""The `stats()` of roles and caches as metrics, for Prometheus and for vLLM."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pdxfer.cache.tiered import TieredCache
+from pdxfer.errors import InvalidState
+from pdxfer.prefill.role import Prefill
+from pdxfer.transport.role import Role
+from pdxfer.transport.stats import Waits
+
+Source = Role | TieredCache
+
+
+class Family(NamedTuple):
+    kind: str
+    labels: tuple[str, ...]
+    help: str
+
+
+class Reading(NamedTuple):
+    family: str
+    labels: tuple[str, ...]
+    value: int | Waits
+
+
+_BY_OUTCOME = ("role", "outcome", "lane")
+FAMILIES = {
+    "requests": Family("counter", _BY_OUTCOME, "Transfers that ended."),
+    "bytes": Family("counter", _BY_OUTCOME, "Bytes moved by the transfers that ended."),
+    "grant_wait_seconds": Family("histogram", ("role",), "From the offer to decode's grant."),
+    "last_layer_wait_seconds": Family("histogram", ("role",), "From the last layer to the end."),
+    "requests_in_flight": Family("gauge", ("role",), "Transfers that have not ended."),
+    "free_blocks": Family("gauge", ("role",), "Blocks that the pool could allocate."),
+    "quarantined_blocks": Family("gauge", ("role",), "Blocks that a failed writer may touch."),
+    "cache_hit_tokens": Family("counter", ("tier",), "Tokens loaded from the cache."),
+    "cache_missed_tokens": Family("counter", (), "Tokens that a load did not find."),
+    "cache_saved_tokens": Family("counter", (), "Tokens copied to the host pool."),
+    "cache_pages": Family("gauge", ("state",), "Pages of the host pool."),
+    "cache_page_events": Family("counter", ("event",), "Pages evicted, stored, fetched or lost."),
+    "cache_storage_errors": Family("counter", (), "Storage calls that failed."),
+}
+
+
+def readings(source: Source) -> Iterator[Reading]:
+    return _of_role(source) if isinstance(source, Role) else _of_cache(source)
+
+
+def _of_role(source: Role) -> Iterator[Reading]:
+    stats, role = source.stats(), "prefill" if isinstance(source, Prefill) else "decode"
+    for family, outcomes in (("requests", stats["requests"]), ("bytes", stats["bytes"])):
+        for outcome, lanes in outcomes.items():
+            for lane, count in lanes.items():
+                yield Reading(family, (role, outcome, lane), count)
+    yield Reading("grant_wait_seconds", (role,), stats["grant_wait"])
+    yield Reading("last_layer_wait_seconds", (role,), stats["last_layer_wait"])
+    yield Reading("requests_in_flight", (role,), stats["requests_in_flight"])
+    yield Reading("free_blocks", (role,), stats["free_blocks"])
+    yield Reading("quarantined_blocks", (role,), stats["quarantined_blocks"])
+
+
+def _of_cache(cache: TieredCache) -> Iterator[Reading]:
+    try:
+        stats = cache.stats()
+    except InvalidState:  # a closed cache must not fail the whole scrape
+        return
+    for tier in ("host", "storage"):
+        yield Reading("cache_hit_tokens", (tier,), stats[f"{tier}_hit_tokens"])
+    for name in ("missed_tokens", "saved_tokens", "storage_errors"):
+        yield Reading(f"cache_{name}", (), stats[name])
+    for state in ("free", "cached", "held"):
+        yield Reading("cache_pages", (state,), stats[f"{state}_pages"])
+    for event in ("evicted", "backed_up", "lost", "fetched", "unreadable"):
+        yield Reading("cache_page_events", (event,), stats[f"{event}_pages"])
