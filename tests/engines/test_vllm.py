@@ -9,9 +9,13 @@ import time
 import pytest
 import vllm
 from rig import BLOCK, HEADS, LAYERS, WIDTH, Engine, run, write_model
-from vllm.v1.request import RequestStatus
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.sampling_params import SamplingParams
+from vllm.v1.request import Request, RequestStatus
 
 import pdxfer
+from pdxfer.integrations.vllm.orders import PREEMPTED
+from pdxfer.integrations.vllm.tickets import name_transfer
 
 BLOCK_BYTES = LAYERS * HEADS * BLOCK * WIDTH * 4
 DONE, ERROR = RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_ERROR
@@ -167,6 +171,14 @@ def test_a_failed_transfer_follows_vllms_policy(engine, fate, policy, status):
     assert (request.status, decode.computed["r"]) == (status, 100 if status == DONE else 0)
 
 
+def test_no_transfer_id_makes_an_abort_pass_for_a_preemption(engine):
+    prefill, decode = engine("producer"), engine("consumer", prefill_timeout=3600)
+    request = at_once(prefill, decode, PREEMPTED, prompt(50))
+    prefill.abort(PREEMPTED)
+    run(prefill, decode)
+    assert request.status == ERROR
+
+
 @pytest.mark.parametrize("steps", [0, 1])
 def test_an_abort_on_decode_frees_prefill_before_its_lease_ends(engine, steps):
     prefill, decode = engine("producer", lease=3600), engine("consumer")
@@ -236,6 +248,18 @@ def test_no_transfer_id_brings_another_prompts_kv(engine, other):
         run(decode)
         assert decode.scheduler.reset_prefix_cache()
     assert (decode.computed, moved(decode)) == ({"honest": 50, "forged": 50}, 0)
+
+
+def test_all_the_media_at_a_position_count():
+    def named(video):
+        media = [
+            MultiModalFeatureSpec(None, kind, identifier, PlaceholderRange(4, 8))
+            for kind, identifier in (("video", video), ("audio", "silence"))
+        ]
+        sampling = SamplingParams(extra_args={"kv_transfer_params": {"transfer_id": "t"}})
+        return name_transfer(Request("r", prompt(40), sampling, None, mm_features=media))
+
+    assert named("a cat") == named("a cat") != named("a dog")
 
 
 def test_malformed_parameters_end_nothing_but_their_request(engine):
@@ -352,9 +376,33 @@ def test_a_hit_that_is_gone_when_the_blocks_come_is_a_miss(engine):
     assert (request.status, single.computed["r"]) == (DONE, 100)
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_random_arrivals_and_aborts_in_tight_pools(engine, seed):
+    options = {"blocks": 14, "lease": 0.5, "cache": {"host_bytes": 8 * BLOCK_BYTES}}
+    prefill = engine("producer", tp=2, chunk=17, **options)
+    decode = engine("consumer", policy="recompute", prefill_timeout=2, **options)
+    chance, aborted = random.Random(seed), set()
+    for number in range(20):
+        tokens = prompt(chance.randint(1, 90), seed=chance.randrange(3))
+        at_once(prefill, decode, f"r{number}", tokens, max_tokens=chance.randint(1, 20))
+        if chance.random() < 0.3:
+            prefill.add(f"local {number}", tokens, max_tokens=60)
+        for side in chance.choices((prefill, decode), k=chance.randrange(12)):
+            side.step()
+        if chance.random() < 0.4:
+            side, name = chance.choice((prefill, decode)), f"r{chance.randint(0, number)}"
+            side.abort(name)
+            aborted |= {name} if side is decode else set()
+    run(prefill, decode)
+    assert {r.status for name, r in decode.requests.items() if name not in aborted} == {DONE}
+
+
 @pytest.mark.parametrize(
     "extra",
-    [{"lisen": "x"}, {"allow": ["a b"]}, {"lease": "long"}, {"cache": {"size": 1}}],
+    [
+        *({"lisen": "x"}, {"allow": ["a b"]}, {"lease": "long"}, {"prefill_timeout": 0}),
+        *({"cache": {"size": 1}}, {"key": "would-show-in-the-list-of-processes"}),
+    ],
     ids=str,
 )
 def test_a_bad_setting_is_named(engine, extra):

@@ -106,7 +106,7 @@ class Remote:
                 await incoming.done(self._ticket.patience)
                 return self._meter.observe("decode", incoming.stats)
             except Aborted as error:
-                if PREEMPTED not in str(error):
+                if not str(error).endswith(PREEMPTED):
                     raise
             await self.leave()
 

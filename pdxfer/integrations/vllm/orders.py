@@ -9,7 +9,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-# An abort that says this is followed by the same transfer again, once prefill resumes the request.
+# An abort that ends in this is followed by the same transfer again, once prefill resumes it.
 PREEMPTED = "vLLM preempted the request"
 
 
@@ -20,7 +20,7 @@ class Prompt:
     token_ids: list[int]
     adapter: str | None
     salt: str | None
-    content: dict[int, bytes | str]
+    content: dict[int, str]
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Lookup(NamedTuple):
 
 
 class Invalidate(NamedTuple):
-    pass
+    """Empties the cache."""
 
 
 Order = Chunk | Stop | Save | Release | Expect | Fill | Cancel | Lookup | Invalidate

@@ -34,7 +34,6 @@ class _State:
     # As decode
     ticket: Ticket | None = None
     wants_remote: bool = False
-    """Set without a ticket, its parameters were bad, and the fill fails as vLLM's policy says."""
     follows: "_State | None" = None
     """Another sample of the same prompt, which takes the transfer."""
     # With the cache
@@ -48,6 +47,11 @@ class _State:
     # With either
     local_tokens: int = 0
     filling: bool = False
+
+    @property
+    def has_bad_params(self) -> bool:
+        """Its fill then fails, so that vLLM's policy decides what becomes of it."""
+        return self.wants_remote and not self.ticket
 
 
 class SchedulerHalf:
@@ -125,8 +129,8 @@ class SchedulerHalf:
         state = self._states[request.request_id]
         if external_tokens:
             start, end = state.local_tokens, state.local_tokens + external_tokens
-            cached = self._page_tokens and state.may_load
-            prompt = prompt_of(request, end) if cached and not self._is_bad(state) else None
+            cached = self._page_tokens and state.may_load and not state.has_bad_params
+            prompt = prompt_of(request, end) if cached else None
             self._order(state, orders.Fill(block_ids, start, end, prompt))
             state.filling = True
         elif state.wants_remote:
@@ -185,15 +189,12 @@ class SchedulerHalf:
         return is_read, params
 
     def take_stats(self) -> Stats | None:
-        before, self._free_blocks = (
-            self._free_blocks,
-            self._manager.block_pool.get_num_free_blocks(),
-        )
-        if self._free_blocks == before:
+        if (free := self._manager.block_pool.get_num_free_blocks()) == self._free_blocks:
             return None
+        self._free_blocks = free
         roles = {"prefill": self._roles.is_kv_producer, "decode": self._roles.is_kv_consumer}
         labels = [(role, "all") for role, is_played in roles.items() if is_played]
-        return Stats({"changes": [("free_blocks", one, self._free_blocks) for one in labels]})
+        return Stats({"changes": [("free_blocks", one, free) for one in labels]})
 
     def invalidate(self) -> None:
         if self._page_tokens:
@@ -204,9 +205,6 @@ class SchedulerHalf:
 
     def _order(self, state: _State, order: Order) -> None:
         self._orders.append((state.request.request_id, order))
-
-    def _is_bad(self, state: _State) -> bool:
-        return state.wants_remote and not state.ticket
 
     def _expect(self, state: _State, ticket: Ticket | None) -> None:
         if not ticket:

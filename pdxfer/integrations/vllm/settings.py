@@ -19,24 +19,24 @@ _OWN = {
     "model": None,
     "cache": None,
 }
+# Not `key`, since anybody on the host can read a command line.
+_ROLE_OPTIONS = set(RoleOptions.__annotations__) - {"key"}
 _CACHE_OPTIONS = set(inspect.signature(TieredCache).parameters) - {"pool", "budget", "group"}
 
 
 class Settings:
     def __init__(self, extra: Mapping[str, Any]) -> None:
-        _check_names("kv_connector_extra_config", extra, {*_OWN, *RoleOptions.__annotations__})
+        _check_names("kv_connector_extra_config", extra, {*_OWN, *_ROLE_OPTIONS})
         own: dict[str, Any] = {**_OWN, **extra}
         self.role: dict[str, Any] = {k: v for k, v in extra.items() if k not in _OWN}
         self.timeout = Options(**self.role).timeout
         self.listen = Address.parse(own["listen"], listening=True)
-        self.lease = seconds("lease", own["lease"])
-        self.prefill_timeout = seconds("prefill_timeout", own["prefill_timeout"])
+        self.lease = _duration("lease", own["lease"])
+        self.prefill_timeout = _duration("prefill_timeout", own["prefill_timeout"])
         self.model: str | None = own["model"]
         self.cache: dict[str, Any] | None = own["cache"]
         if self.cache is not None:
             _check_names("cache", self.cache, _CACHE_OPTIONS)
-        if self.lease < 0.1:
-            raise InvalidArgument(f"lease is {self.lease:g} s, and must be 0.1 or more.")
         self._allow = own["allow"] if isinstance(own["allow"], list) else [own["allow"]]
         self._rules = [_rule(entry) for entry in self._allow]
 
@@ -52,6 +52,12 @@ def _check_names(where: str, given: object, known: Collection[str]) -> None:
         raise InvalidArgument(f"{where} is {given!r}, and must be a JSON object.")
     if unknown := [name for name in given if name not in known]:
         raise InvalidArgument(f"{where} has {unknown[0]!r}, and takes {', '.join(sorted(known))}.")
+
+
+def _duration(name: str, value: object) -> float:
+    if (duration := seconds(name, value)) < 0.1:
+        raise InvalidArgument(f"{name} is {duration:g} s, and must be 0.1 or more.")
+    return duration
 
 
 def _rule(entry: object) -> Callable[[Address], bool]:

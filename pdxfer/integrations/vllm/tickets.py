@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,13 +20,14 @@ _MAX_TEXT = 256
 
 
 def prompt_of(request: Request, tokens: int, *, across_hosts: bool = False) -> Prompt:
-    content: dict[int, bytes | str] = {
-        feature.mm_position.offset: feature.identifier for feature in request.mm_features or ()
-    }
+    behind: dict[int, list[str]] = defaultdict(list)  # a video and its sound share a position
+    for feature in request.mm_features or ():
+        behind[feature.mm_position.offset].append(feature.identifier)
     if (embeds := request.prompt_embeds) is not None:
         digest = hashlib.sha256(embeds.cpu().contiguous().view(torch.uint8).numpy())
-        digest.update(repr((request.prompt_is_token_ids, content.get(0))).encode())
-        content[0] = digest.digest()
+        digest.update(repr(request.prompt_is_token_ids).encode())
+        behind[0].append(digest.hexdigest())
+    content = {position: repr(hashes) for position, hashes in behind.items()}
     adapter = None
     if lora := request.lora_request:
         # A name can be given to another adapter later, but paths differ between hosts.
