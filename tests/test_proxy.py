@@ -20,10 +20,15 @@ class FakeServer:
     async def start(self):
         app = web.Application()
         app.router.add_post("/v1/{path:.*}", self._handle)
+        app.router.add_get("/health", self._health)
         self.runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
         await self.runner.setup()
         await web.TCPSite(self.runner, "127.0.0.1", 0).start()
-        return f"127.0.0.1:{self.runner.addresses[0][1]}"
+        self.url = f"127.0.0.1:{self.runner.addresses[0][1]}"
+        return self.url
+
+    async def _health(self, request):
+        return web.Response()
 
     async def _handle(self, request):
         call = SimpleNamespace(request=request, body=await request.json())
@@ -127,12 +132,42 @@ async def test_prefills_failure_reaches_the_client_and_decode(warm, status):
     await decode.hung_up.wait()
 
 
+@pytest.mark.parametrize("status", [400, 502])
+async def test_decodes_refusal_stops_prefill(warm, status):
+    asked, prefill, decode = await both_calls(warm)
+    if status == 400:
+        decode.reply.set_result(web.Response(status=400))
+    else:
+        decode.request.transport.close()
+    async with asyncio.timeout(30):
+        assert (await asked).status == status
+        await prefill.hung_up.wait()
+
+
+async def test_health_checks_take_no_turn_from_requests(rig):
+    other = FakeServer()
+    other.calls = rig.decode.calls
+    urls = [rig.decode.url, await other.start()]
+    async with (
+        Proxy([rig.prefill.url], urls).serving("127.0.0.1:0") as url,
+        aiohttp.ClientSession(url) as client,
+    ):
+        for expected in urls:
+            assert (await client.get("/health")).status == 200
+            asked = asyncio.create_task(client.post("/v1/completions", json={}))
+            prefilled(await rig.prefill.calls.get(), "a:1")
+            call = await other.calls.get()
+            call.reply.set_result(web.Response(text=call.request.host))
+            assert await (await asked).text() == expected
+    await other.runner.cleanup()
+
+
 @pytest.mark.parametrize("body", [b"", b"[1]", b"\xff", b"[" * 100_000], ids=range(4))
 async def test_a_body_that_is_no_object_is_refused(rig, body):
     assert (await rig.client.post("/v1/chat/completions", data=body)).status == 400
 
 
-@pytest.mark.parametrize("url", ["", "ftp://a", "http://a:port"])
+@pytest.mark.parametrize("url", ["", "ftp://a", "http://a:port", "8200"])
 def test_a_bad_url_is_named(url):
     with pytest.raises(pdxfer.InvalidArgument, match="--decode"):
         Proxy(["a:1"], [url])

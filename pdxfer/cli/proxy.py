@@ -12,9 +12,11 @@ def proxy(
     listen: Annotated[str, typer.Option(help="Where clients connect.")] = "127.0.0.1:8000",
 ) -> None:
     """Serve the OpenAI completion endpoints from vLLM prefill and decode servers."""
-    from pdxfer.integrations.vllm_proxy import Proxy, serve
+    from pdxfer.integrations.vllm_proxy import Proxy
 
-    def announce(url: str) -> None:
-        print(f"Listening on {url}", flush=True)
+    async def serve() -> None:
+        async with Proxy(prefill, decode).serving(listen) as url:
+            print(f"Listening on {url}", flush=True)
+            await asyncio.Event().wait()
 
-    asyncio.run(serve(Proxy(prefill, decode), listen, announce))
+    asyncio.run(serve())

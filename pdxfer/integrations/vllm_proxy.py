@@ -10,7 +10,7 @@ import itertools
 import json
 import logging
 import secrets
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -23,6 +23,8 @@ try:
 except ImportError as error:
     raise Unsupported("The proxy needs aiohttp: pip install 'pdxfer[proxy]'.") from error
 
+__all__: list[str] = []  # it is used through `pdxfer proxy`
+
 log = logging.getLogger(__name__)
 
 _MAX_BODY_BYTES = 256 << 20  # prompts may carry images
@@ -32,7 +34,9 @@ _NOT_PASSED_ON = {
     *("date", "expect", "host", "keep-alive", "server", "te", "transfer-encoding", "upgrade"),
 }
 _NOT_FOR_PREFILL = {"stream_options", "max_completion_tokens", "min_tokens", "n"}
-Body = dict[str, Any]
+
+_Body = dict[str, Any]
+_Call = asyncio.Task[aiohttp.ClientResponse]
 
 
 class Proxy:
@@ -40,7 +44,9 @@ class Proxy:
 
     def __init__(self, prefills: Sequence[str], decodes: Sequence[str]) -> None:
         self._prefills = itertools.cycle([_base_url("--prefill", url) for url in prefills])
-        self._decodes = itertools.cycle([_base_url("--decode", url) for url in decodes])
+        # Health checks have turns of their own, or they could take all those of one server.
+        urls = [_base_url("--decode", url) for url in decodes]
+        self._decodes, self._checked = itertools.cycle(urls), itertools.cycle(urls)
         self._ranks: dict[str, list[str]] = {}
 
     @contextlib.asynccontextmanager
@@ -68,11 +74,11 @@ class Proxy:
                 await runner.cleanup()
 
     async def _ask_decode(self, request: web.Request) -> web.StreamResponse:
-        url = next(self._decodes) + request.path
+        url = next(self._checked) + request.path
         try:
             return await _relay(request, await self._session.get(url, headers=_passed(request)))
         except aiohttp.ClientError as error:
-            return _error(502, f"Decode failed: {error!r}")
+            return _failed(request.path, "Decode", url, error)
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
         try:
@@ -83,38 +89,43 @@ class Proxy:
             return _error(400, "The body must be a JSON object.")
         prefill, decode = next(self._prefills), next(self._decodes)
         # The client's own kv_transfer_params are replaced, so it chooses no address.
-        transfer = {"transfer_id": secrets.token_hex(16)}
+        name = secrets.token_hex(16)
         async with contextlib.AsyncExitStack() as calls:
 
-            def call(server: str, fields: Body) -> "asyncio.Task[aiohttp.ClientResponse]":
+            def call(server: str, fields: _Body) -> _Call:
                 task = asyncio.create_task(self._post(server, request, fields))
                 calls.callback(_hang_up, task)
                 return task
 
-            def call_decode(ranks: list[str] | None) -> "asyncio.Task[aiohttp.ClientResponse]":
-                params = {**transfer, "do_remote_prefill": True, "remote_addresses": ranks}
+            def call_decode(ranks: list[str] | None) -> _Call:
+                params = {"transfer_id": name, "do_remote_prefill": True, "remote_addresses": ranks}
                 return call(decode, {**body, "kv_transfer_params": params if ranks else None})
 
+            async def answer(decoding: _Call) -> web.StreamResponse:
+                try:
+                    return await _relay(request, await decoding)
+                except aiohttp.ClientError as error:
+                    return _failed(name, "Decode", decode, error)
+
             assumed = self._ranks.get(prefill)
-            prefilling = call(prefill, _for_prefill(body, transfer))
+            prefilling = call(prefill, _for_prefill(body, name))
             decoding = call_decode(assumed) if assumed else None
+            if decoding and await _is_refused_before(decoding, prefilling):
+                return await answer(decoding)
             try:
                 if (reply := await prefilling).status != 200:
                     return await _relay(request, reply)
                 ranks = self._learn_ranks(prefill, await reply.json())
             except (aiohttp.ClientError, ValueError) as error:
                 self._ranks.pop(prefill, None)
-                return _failed(transfer, "Prefill", prefill, error)
+                return _failed(name, "Prefill", prefill, error)
             if decoding is None or ranks != assumed:  # it restarted, or has several replicas
                 if decoding:
                     _hang_up(decoding)
                 decoding = call_decode(ranks)
-            try:
-                return await _relay(request, await decoding)
-            except aiohttp.ClientError as error:
-                return _failed(transfer, "Decode", decode, error)
+            return await answer(decoding)
 
-    async def _post(self, server: str, request: web.Request, body: Body) -> aiohttp.ClientResponse:
+    async def _post(self, server: str, request: web.Request, body: _Body) -> aiohttp.ClientResponse:
         return await self._session.post(server + request.path, json=body, headers=_passed(request))
 
     def _learn_ranks(self, prefill: str, reply: object) -> list[str] | None:
@@ -127,17 +138,19 @@ class Proxy:
         return None
 
 
-async def serve(proxy: Proxy, listen: str, on_listening: Callable[[str], object]) -> None:
-    """Runs until it is cancelled."""
-    async with proxy.serving(listen) as url:
-        on_listening(url)
-        await asyncio.Event().wait()
-
-
-def _for_prefill(body: Body, transfer: Mapping[str, str]) -> Body:
+def _for_prefill(body: _Body, transfer_id: str) -> _Body:
     kept = {name: value for name, value in body.items() if name not in _NOT_FOR_PREFILL}
-    params = {**transfer, "do_remote_decode": True}
+    params = {"transfer_id": transfer_id, "do_remote_decode": True}
     return {**kept, "stream": False, "max_tokens": 1, "kv_transfer_params": params}
+
+
+async def _is_refused_before(decoding: _Call, prefilling: _Call) -> bool:
+    """Prefill would then compute for nobody, and keep the blocks until its lease ends.
+
+    A status of 500 or more is no refusal: it may come of ranks that have moved.
+    """
+    await asyncio.wait((decoding, prefilling), return_when=asyncio.FIRST_COMPLETED)
+    return decoding.done() and bool(decoding.exception() or 400 <= decoding.result().status < 500)
 
 
 async def _relay(request: web.Request, reply: aiohttp.ClientResponse) -> web.StreamResponse:
@@ -154,7 +167,7 @@ async def _relay(request: web.Request, reply: aiohttp.ClientResponse) -> web.Str
         return response
 
 
-def _hang_up(call: "asyncio.Task[aiohttp.ClientResponse]") -> None:
+def _hang_up(call: _Call) -> None:
     """vLLM aborts a request whose connection closes."""
     if not call.cancel() and not call.cancelled() and not call.exception():
         call.result().close()
@@ -164,8 +177,8 @@ def _passed(message: web.Request | aiohttp.ClientResponse) -> dict[str, str]:
     return {k: v for k, v in message.headers.items() if k.lower() not in _NOT_PASSED_ON}
 
 
-def _failed(transfer: Mapping[str, str], role: str, url: str, error: Exception) -> web.Response:
-    log.warning("Request %r failed at %s: %r", transfer["transfer_id"], url, error)
+def _failed(name: str, role: str, url: str, error: Exception) -> web.Response:
+    log.warning("Request %r failed at %s: %r", name, url, error)
     return _error(502, f"{role} failed ({type(error).__name__}).")
 
 
@@ -177,6 +190,7 @@ def _base_url(flag: str, url: str) -> str:
     whole = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
     with contextlib.suppress(ValueError):
         parts = urlsplit(whole)
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+        has_host = parts.hostname and not parts.hostname.isdigit()  # a port alone is no host
+        if parts.scheme in ("http", "https") and has_host and parts.port != 0:
             return whole
     raise InvalidArgument(f"{flag} is {url!r}, and must be a URL such as http://10.0.0.1:8100.")
