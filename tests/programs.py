@@ -7,8 +7,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+from typer.testing import CliRunner
+
+from pdxfer.cli import app
+
 PDXFER = Path(sys.executable).with_name("pdxfer")
 EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def invoke(*words, **environment):
+    """Runs `pdxfer` in this process, which is quicker, and lets its errors through."""
+    return CliRunner().invoke(app, list(map(str, words)), env=environment, catch_exceptions=False)
 
 
 @contextlib.contextmanager

@@ -3,16 +3,16 @@
 import asyncio
 import json
 import subprocess
-import sys
 
 import pytest
+from programs import PDXFER, invoke
 
 import pdxfer
 from pdxfer.cli.measure import driver, sink
 from pdxfer.cli.measure.workloads import WORKLOADS, Case
 from pdxfer.transport.keys import generate_key
 
-BENCH = [sys.executable, "-c", "from pdxfer.cli import main; main()", "bench"]
+BENCH = [PDXFER, "bench"]
 SMALL = ["--layers", "1", "--runs", "1"]
 
 
@@ -50,3 +50,22 @@ async def test_one_wrong_byte_fails_it(monkeypatch):
         await driver.measure(await address, Case(workload="token", layers=1), runs=1)
     serving.cancel()
     await asyncio.gather(serving, return_exceptions=True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "why"),
+    [
+        ("--workload nope", "--workload is 'nope', not one of bulk"),
+        ("--lane fast", "lane is 'fast'"),
+        ("--device gpu", "device is 'gpu'"),
+        ("--key-file absent", "absent cannot be read"),
+        ("--listen 127.0.0.1:0 --connect 127.0.0.1:1", "Give one of them"),
+        ("--listen nonsense --transport tcp", "--transport has no effect with --listen"),
+        ("--device cuda cache --tokens 100", "--device has no effect before `cache`"),
+    ],
+)
+def test_a_bad_flag_is_named_before_anything_starts(flags, why, tmp_path):
+    (trace := tmp_path / "trace.json").write_text("the last run")
+    with pytest.raises(pdxfer.InvalidArgument, match=why):
+        invoke("bench", "--trace", trace, *flags.split())
+    assert trace.read_text() == "the last run"

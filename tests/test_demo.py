@@ -7,12 +7,10 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from programs import PDXFER, finish, read_until, run, started
+from programs import PDXFER, finish, invoke, read_until, run, started
 from small_models import one_thread
-from typer.testing import CliRunner
 
 import pdxfer
-from pdxfer.cli import app
 from pdxfer.cli.demo import conductor
 
 TINY = (PDXFER, "demo", "--model", "tiny")
@@ -73,7 +71,7 @@ def test_an_answer_that_differs_fails_the_demo(monkeypatch):
 
     monkeypatch.setattr(conductor, "load", load_other_weights)  # in the parent only
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    result = CliRunner().invoke(app, ["demo", "--model", "tiny", "--max-new-tokens", "16"])
+    result = invoke("demo", "--model", "tiny", "--max-new-tokens", 16)
     assert result.exit_code == 1
     assert "differs from a one-process run's" in result.output
 
@@ -123,7 +121,7 @@ def test_bad_input_is_named_and_leaves_no_process(monkeypatch, options, why):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     before = psutil.Process().children()
     with pytest.raises(pdxfer.InvalidArgument, match=why):
-        CliRunner().invoke(app, ["demo", *options], catch_exceptions=False)
+        invoke("demo", *options)
     assert psutil.Process().children() == before
 
 

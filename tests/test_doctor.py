@@ -1,21 +1,12 @@
 import json
-import os
 import re
 
 import pytest
-from programs import PDXFER, run
-from typer.testing import CliRunner
+from programs import PDXFER, invoke, run
 
-import pdxfer
 from pdxfer._native import simd_levels
-from pdxfer.cli import app
 from pdxfer.cli.doctor.report import LaneTrial, RdmaPort, Report, Ucx
 from pdxfer.cli.doctor.survey import advise, rdma_ports
-from pdxfer.transport.keys import SharedKey
-
-
-def invoke(*words, **environment):
-    return CliRunner().invoke(app, list(map(str, words)), env=environment, catch_exceptions=False)
 
 
 def test_doctor_tries_every_lane():
@@ -88,26 +79,3 @@ def test_advice_for_made_up_hosts(active, verbs, opened, note, expected):
         lanes=[LaneTrial(transport="auto", lane="put", device="cpu", notes=[note])],
     )
     assert [re.split(r"[.,]", advice)[0] for advice in advise(report)] == expected
-
-
-def test_keygen_prints_a_new_key_each_time():
-    first, second = (invoke("keygen").stdout for _ in range(2))
-    assert re.fullmatch(r"[0-9a-f]{64}\n", first)
-    assert first != second
-
-
-def test_keygen_writes_a_private_file_and_never_replaces_one(tmp_path):
-    file, umask = tmp_path / "key", os.umask(0)
-    try:
-        printed = invoke("keygen", file).stdout
-    finally:
-        os.umask(umask)
-    key = file.read_text().strip()
-    assert file.stat().st_mode & 0o777 == 0o600
-    assert key not in printed
-    assert SharedKey.find(None, file).server_public == SharedKey(key).server_public
-    with pytest.raises(pdxfer.InvalidArgument, match="exists"):
-        invoke("keygen", file)
-    assert file.read_text().strip() == key
-    with pytest.raises(pdxfer.InvalidArgument, match="absent/key: No such file"):
-        invoke("keygen", tmp_path / "absent/key")

@@ -8,8 +8,8 @@ from rich.console import Console
 
 from pdxfer.cli import demo, doctor, keygen, proxy
 from pdxfer.cli.bench import bench_app
-from pdxfer.cli.cache import bench_cache, cache_app
-from pdxfer.cli.children import LOG_FORMAT
+from pdxfer.cli.cache import cache_app
+from pdxfer.cli.children import set_up_logging
 from pdxfer.errors import PdxferError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -19,7 +19,6 @@ app.command()(keygen.keygen)
 app.command()(proxy.proxy)
 app.add_typer(bench_app, name="bench")
 app.add_typer(cache_app, name="cache")
-bench_app.command("cache")(bench_cache)
 
 
 @app.callback()
@@ -27,8 +26,7 @@ def _options(
     verbose: bool = typer.Option(False, "--verbose", "-v", help="Log what pdxfer does."),
 ) -> None:
     """Move LLM KV caches from prefill to decode."""
-    logging.basicConfig(format=LOG_FORMAT)
-    logging.getLogger("pdxfer").setLevel(logging.INFO if verbose else logging.WARNING)
+    set_up_logging(logging.INFO if verbose else logging.WARNING)
 
 
 def main() -> None:

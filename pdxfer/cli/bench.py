@@ -4,15 +4,17 @@ import asyncio
 import contextlib
 import dataclasses
 import json
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from pydantic import ValidationError
 from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
+from pdxfer.cache.pool import _usable_device
+from pdxfer.cli import flags
 from pdxfer.errors import InvalidArgument
 
 if TYPE_CHECKING:
@@ -25,6 +27,7 @@ _WORKLOADS_HELP = (
     "One of bulk, gqa, scales, shard, mla and token (the default is all six), or of tp4-to-1, "
     "nhd-to-hnd and 16-to-64. May be repeated."
 )
+_OF_PREFILL = ("workload", "runs", "layers", "transport", "lane", "wrapped", "checksums", "as_json")
 
 
 @bench_app.callback(invoke_without_command=True)
@@ -33,9 +36,9 @@ def transfer(
     workload: Annotated[list[str] | None, typer.Option(help=_WORKLOADS_HELP)] = None,
     runs: Annotated[int, typer.Option(min=1, help="Timed runs of each workload.")] = 5,
     layers: Annotated[int | None, typer.Option(min=1, help="At most this many layers.")] = None,
-    transport: Annotated[str, typer.Option(help="auto, tcp or rdma.")] = "auto",
-    lane: Annotated[str, typer.Option(help="auto, mapped, put or packed.")] = "auto",
-    device: Annotated[str, typer.Option(help="Where this host's pools are.")] = "cpu",
+    transport: flags.Transport = "auto",
+    lane: flags.Lane = "auto",
+    device: flags.Device = "cpu",
     wrapped: Annotated[bool, typer.Option("--wrapped", help="Wrap plain torch tensors.")] = False,
     checksums: Annotated[bool, typer.Option("--checksums", help="Turn on checksums.")] = False,
     listen: Annotated[str | None, typer.Option(help="Be decode for another host, here.")] = None,
@@ -43,36 +46,44 @@ def transfer(
     key_file: Annotated[Path | None, typer.Option(help="A key from `pdxfer keygen`.")] = None,
     insecure: Annotated[bool, typer.Option("--insecure", help="Listen without a key.")] = False,
     trace: Annotated[Path | None, typer.Option(help="Write a timeline for Perfetto.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    as_json: flags.Json = False,
 ) -> None:
     """Time one request between two processes, or two hosts, and check every byte."""
     if context.invoked_subcommand:
-        return None
+        return _refuse_given(context, context.params, f"before `{context.invoked_subcommand}`.")
     # These load UCX, which the other commands may not need.
     from pdxfer.cli.measure.driver import measure
     from pdxfer.cli.measure.sink import local_sink, serve
-    from pdxfer.cli.measure.workloads import PEER_WORKLOADS, Case
+    from pdxfer.cli.measure.workloads import PEER_WORKLOADS, WORKLOADS, Case
+    from pdxfer.transport.options import Options
     from pdxfer.transport.trace import start_afresh
 
     options: RoleOptions = {"key_file": key_file, "insecure": insecure, "trace": trace}
-    if trace:
-        start_afresh(trace)
+    chosen = Options(transport=transport, lane=lane, **options)  # type: ignore[arg-type,misc]
+    _usable_device(device)
     if listen and connect:
         raise InvalidArgument(f"--listen is {listen} and --connect is {connect}. Give one of them.")
     if listen:
+        _refuse_given(context, _OF_PREFILL, "with --listen. Give it to the side that connects.")
+    for name in workload or ():
+        if name not in WORKLOADS:
+            raise InvalidArgument(f"--workload is {name!r}, not one of {', '.join(WORKLOADS)}.")
+    if trace:
+        start_afresh(trace)
+    if listen:
         return asyncio.run(serve(listen, device, options, _announce))
-    settings = {"transport": transport, "lane": lane, "wrapped": wrapped, "checksums": checksums}
-    try:
-        cases = [
-            Case.model_validate({"workload": name, "layers": layers, **settings})
-            for name in workload or PEER_WORKLOADS
-        ]
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise InvalidArgument(
-            f"--{first['loc'][0]} is {first['input']!r}. {first['msg']}."
-        ) from None
 
+    cases = [
+        Case(
+            workload=name,
+            layers=layers,
+            transport=chosen.transport,
+            lane=chosen.lane,
+            wrapped=wrapped,
+            checksums=checksums,
+        )
+        for name in workload or PEER_WORKLOADS
+    ]
     results = []
     with (
         contextlib.nullcontext(connect) if connect else local_sink(device, options) as sink,
@@ -91,6 +102,50 @@ def transfer(
         print(json.dumps([dataclasses.asdict(result) for result in results], indent=2))
     else:
         Console().print(_table(results, runs))
+
+
+@bench_app.command()
+def cache(
+    storage: Annotated[str | None, typer.Option(help="Also time this store.")] = None,
+    operations: Annotated[int, typer.Option(min=1, max=4096, help="Prompts to move.")] = 16,
+    tokens: Annotated[int, typer.Option(min=64, max=1 << 20, help="In each prompt.")] = 1024,
+    layers: Annotated[int, typer.Option(min=1, max=1024, help="Of the model.")] = 64,
+    runs: Annotated[int, typer.Option(min=1, help="Timed runs of each step.")] = 3,
+    device: flags.Device = "cpu",
+    device_layout: Annotated[str, typer.Option(help="HND or NHD.")] = "HND",
+    as_json: flags.Json = False,
+) -> None:
+    """Time the cache's copies, storage and lookups beside their limits. The default is 4 GiB."""
+    from pdxfer.cli.measure.cache import Workload, measure_cache
+
+    with Console(stderr=True).status("", refresh_per_second=1) as status:
+        workload = Workload(operations, tokens, layers, runs, device, device_layout)
+        speeds, lookups = measure_cache(workload, storage, status.update)
+    if as_json:
+        rows = [speed._asdict() | {"ratios": speed.ratios} for speed in speeds]
+        return print(
+            json.dumps({"speeds": rows, "lookups": [row._asdict() for row in lookups]}, indent=2)
+        )
+    caption = f"{workload.nbytes / 2**30:.2f} GiB, medians of {runs} runs. Every byte was checked."
+    table = Table("step", "host layout", "GB/s", "beside (GB/s)", caption=caption)
+    for speed in speeds:
+        beside = [
+            f"{x:.2f}x {name} ({speed.baselines[name]:.2f})" for name, x in speed.ratios.items()
+        ]
+        table.add_row(speed.step, speed.layout, f"{speed.gb_per_s:.2f}", "\n".join(beside))
+    times = Table("tokens", "page size", "cached pages", "lookup ms")
+    for lookup in lookups:
+        counts = (lookup.tokens, lookup.page_size, lookup.cached_pages)
+        times.add_row(*(f"{count:,}" for count in counts), f"{lookup.milliseconds:.2f}")
+    Console().print(table, times)
+
+
+def _refuse_given(context: typer.Context, names: Collection[str], why: str) -> None:
+    """A flag that is silently ignored would make the figures those of something else."""
+    for parameter in context.command.params:
+        source = context.get_parameter_source(str(parameter.name))
+        if parameter.name in names and source and source.name == "COMMANDLINE":
+            raise InvalidArgument(f"{parameter.opts[0]} has no effect {why}")
 
 
 def _announce(address: str) -> None:

@@ -15,7 +15,6 @@ from pydantic_core import from_json, to_json
 
 from pdxfer import errors
 
-LOG_FORMAT = "%(levelname)s %(name)s: %(message)s"
 _EXIT_SECONDS = 30
 
 M = TypeVar("M", bound=BaseModel)
@@ -88,6 +87,11 @@ def next_to_speak(*children: Child) -> Child:
     return next(child for child in children if child.connection in ready)
 
 
+def set_up_logging(level: int) -> None:
+    logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
+    logging.getLogger("pdxfer").setLevel(level)
+
+
 def serve(work: Callable[[Line], None]) -> None:
     """A child's main program. `work` is ended by an EOFError from `receive`."""
 
@@ -97,8 +101,7 @@ def serve(work: Callable[[Line], None]) -> None:
 
     threading.Thread(target=end_with_parent, daemon=True).start()
     descriptor, log_level = map(int, sys.argv[1:])
-    logging.basicConfig(format=LOG_FORMAT)
-    logging.getLogger("pdxfer").setLevel(log_level)
+    set_up_logging(log_level)
     parent = Line(Connection(descriptor))
     with contextlib.suppress(EOFError, ConnectionError):
         try:

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from pdxfer.cache.parsing import user_path
 from pdxfer.errors import InvalidArgument
 
 
@@ -19,8 +20,12 @@ def keygen(
 
     if file is None:
         return print(generate_key())
+    if os.path.isdir(file):  # noqa: PTH112 (Path's own raises where it may not look)
+        raise InvalidArgument(
+            f"{file} is a folder. Name a new file, such as {file / 'pdxfer.key'}."
+        )
     try:
-        descriptor = os.open(file.expanduser(), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        descriptor = os.open(user_path("file", file), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         with os.fdopen(descriptor, "w") as opened:
             print(generate_key(), file=opened)
     except FileExistsError:

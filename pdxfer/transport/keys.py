@@ -34,6 +34,8 @@ class SharedKey:
             key, key_file = (
                 os.environ.get(name) or None for name in ("PDXFER_KEY", "PDXFER_KEY_FILE")
             )
+            if key and key_file:
+                raise InvalidArgument("PDXFER_KEY and PDXFER_KEY_FILE are both set. Unset one.")
         if key is not None and key_file is not None:
             raise InvalidArgument(f"There is a key and also the key file {key_file}. Give one.")
         if key_file is not None:

@@ -80,8 +80,7 @@ def test_everything_listens_on_loopback_by_default(cluster):
 
 @pytest.mark.parametrize("role", [pdxfer.Decode, pdxfer.Prefill])
 @pytest.mark.parametrize("address", ["0.0.0.0:0", "*:0", "[::]:0"])
-def test_listening_beyond_loopback_needs_a_key(role, address, monkeypatch):
-    monkeypatch.delenv("PDXFER_KEY", raising=False)
+def test_listening_beyond_loopback_needs_a_key(role, address):
     with pytest.raises(InvalidArgument, match=r"pdxfer keygen.*insecure=True"):
         role(pdxfer.KVPool(SPEC, 1), address)
 

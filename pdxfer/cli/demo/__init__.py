@@ -13,6 +13,7 @@ from pdxfer.cache.pool import _usable_device
 from pdxfer.cache.shard import Shard
 from pdxfer.cache.shared_pool import shared_path
 from pdxfer.cache.storage import open_storage
+from pdxfer.cli import flags
 from pdxfer.cli.children import Child
 
 if TYPE_CHECKING:
@@ -31,9 +32,9 @@ def demo(
     storage: Annotated[
         str | None, typer.Option(help="Keep the cache here too, such as file:///tmp/kv.")
     ] = None,
-    device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
-    transport: Annotated[str, typer.Option(help="auto, tcp or rdma.")] = "auto",
-    lane: Annotated[str, typer.Option(help="auto, mapped, put or packed.")] = "auto",
+    device: flags.Device = "cpu",
+    transport: flags.Transport = "auto",
+    lane: flags.Lane = "auto",
     trace: Annotated[Path | None, typer.Option(help="Write a timeline, and draw it.")] = None,
 ) -> None:
     """Prefill a model in one process, decode it in another, and check the answer."""

@@ -1,20 +1,17 @@
 """`pdxfer doctor`."""
 
-from typing import Annotated
-
 import typer
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from pdxfer.cli import flags
 from pdxfer.cli.doctor.report import LaneTrial, Report
 
 _PATHS = {"auto": "on one host", "tcp": "over TCP", "rdma": "over RDMA"}
 
 
-def doctor(
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
-) -> None:
+def doctor(as_json: flags.Json = False) -> None:
     """Show what this machine has, try each lane, and say how to get what is missing."""
     from pdxfer.cli.doctor.survey import survey  # not earlier: its probe also runs as a script
 
