@@ -4,48 +4,43 @@ import shutil
 
 import pytest
 from cache_support import SPECS, page_files, prompt, store
-from typer.testing import CliRunner
+from programs import invoke
 
 import pdxfer
 from pdxfer.cache.storage.page_file import PageImage
-from pdxfer.cli import app
 
 SMALL = ["--operations", "2", "--tokens", "128", "--layers", "2", "--runs", "1"]
-
-
-def run(*arguments):
-    return CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False)
 
 
 def test_stats_verify_and_clear(tmp_path):
     url = f"file://{tmp_path}"
     store(url, prompt(64))
     store(url, prompt(32), SPECS["mla"])
-    rows = json.loads(run("cache", "stats", url, "--json").stdout)
+    rows = json.loads(invoke("cache", "stats", url, "--json").stdout)
     assert {row["model"]: row["objects"] for row in rows} == {"org/model": 4, "org/mla": 2}
     assert sum(row["nbytes"] for row in rows) == sum(f.stat().st_size for f in page_files(tmp_path))
-    assert "6 objects" in run("cache", "stats", tmp_path).stdout
-    assert run("cache", "verify", url).exit_code == 0
+    assert "6 objects" in invoke("cache", "stats", tmp_path).stdout
+    assert invoke("cache", "verify", url).exit_code == 0
 
     os.truncate(damaged := page_files(tmp_path)[0], 5000)
-    found = run("cache", "verify", url)
+    found = invoke("cache", "verify", url)
     assert (found.exit_code, damaged.name in found.stdout, damaged.exists()) == (1, True, True)
-    assert "1 damaged and removed" in run("cache", "verify", url, "--remove").stdout
+    assert "1 damaged and removed" in invoke("cache", "verify", url, "--remove").stdout
 
     (notes := damaged.with_name("notes.txt")).touch()
-    assert "Removed 5 objects" in run("cache", "clear", url).stdout
+    assert "Removed 5 objects" in invoke("cache", "clear", url).stdout
     assert (page_files(tmp_path), notes.exists()) == ([], True)
 
 
 @pytest.mark.parametrize("command", ["stats", "verify", "clear"])
 def test_a_folder_that_is_no_store_is_left_alone(command, tmp_path):
     with pytest.raises(pdxfer.StorageError, match="no pdxfer store"):
-        run("cache", command, tmp_path / "typo")
+        invoke("cache", command, tmp_path / "typo")
     assert not list(tmp_path.iterdir())
 
 
 def test_the_benchmark_times_every_step_and_leaves_no_pages(tmp_path):
-    report = json.loads(run("bench", "cache", "--storage", tmp_path, "--json", *SMALL).stdout)
+    report = json.loads(invoke("bench", "cache", "--storage", tmp_path, "--json", *SMALL).stdout)
     beside = {(row["step"], row["layout"]): list(row["ratios"]) for row in report["speeds"]}
     assert len(beside) == 8
     assert beside["prefetch", "layer_first"] == ["dd"]
@@ -57,11 +52,11 @@ def test_the_benchmark_times_every_step_and_leaves_no_pages(tmp_path):
 def test_the_benchmark_notices_wrong_bytes(tmp_path, monkeypatch):
     monkeypatch.setattr(PageImage, "unseal", lambda self, name: None)
     with pytest.raises(pdxfer.ChecksumMismatch):
-        run("bench", "cache", "--storage", tmp_path, *SMALL)
+        invoke("bench", "cache", "--storage", tmp_path, *SMALL)
 
 
 def test_the_benchmark_checks_the_free_disk_first(tmp_path, monkeypatch):
     usage = shutil.disk_usage(tmp_path)._replace(free=1 << 30)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
     with pytest.raises(pdxfer.StorageError, match="1,073,741,824 free"):
-        run("bench", "cache", "--storage", tmp_path)
+        invoke("bench", "cache", "--storage", tmp_path)
