@@ -7,6 +7,7 @@ import resource
 import numpy as np
 import pytest
 import zmq
+from children import DEADLINE, eventually
 
 import pdxfer
 from pdxfer import Aborted, AuthenticationFailed, InvalidArgument, ProtocolError, Shard
@@ -15,7 +16,6 @@ from pdxfer.transport.keys import SharedKey, generate_key
 from pdxfer.transport.switchboard import MAX_PEERS
 from safety.cluster import SMALL
 from safety.ranks import SPEC, DecodeRank, PrefillRank
-from safety.remote import DEADLINE, eventually
 
 KEY = generate_key()
 
@@ -80,8 +80,7 @@ def test_everything_listens_on_loopback_by_default(cluster):
 
 @pytest.mark.parametrize("role", [pdxfer.Decode, pdxfer.Prefill])
 @pytest.mark.parametrize("address", ["0.0.0.0:0", "*:0", "[::]:0"])
-def test_listening_beyond_loopback_needs_a_key(role, address, monkeypatch):
-    monkeypatch.delenv("PDXFER_KEY", raising=False)
+def test_listening_beyond_loopback_needs_a_key(role, address):
     with pytest.raises(InvalidArgument, match=r"pdxfer keygen.*insecure=True"):
         role(pdxfer.KVPool(SPEC, 1), address)
 
