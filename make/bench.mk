@@ -7,3 +7,4 @@ bench: build
 	unshare --map-root-user --net sh -c 'ip link set lo up && \
 		$(BIN)/python benchmarks/compare.py --chart docs/throughput.svg $(ARGS)'
 	$(BIN)/python benchmarks/latency.py
+	$(BIN)/python benchmarks/scaling.py

@@ -5,7 +5,7 @@ namespace {
 
 // Sends take turns by the batch, so these bound how long a small request waits behind a large one:
 // about a millisecond for each. Every batch wakes decode, which makes smaller ones dear.
-constexpr int64_t kMappedBatchBytes = 16 << 20, kPutBatchBytes = 4 << 20;
+constexpr int64_t kMappedBatchBytes = 8 << 20, kPutBatchBytes = 4 << 20;
 // A mapped batch counts as no more than a put one, so that a GPU has the next queued.
 constexpr int64_t kMostBytesInFlight = 3 * kPutBatchBytes;
 // Each row may become a put of its own, which UCX has to queue.
@@ -89,6 +89,8 @@ bool Sender::take_credits() {
 
 bool Sender::start_batch() {
   awaits_event_ = false;
+  // Only now, so that it lines up behind the sends that were granted during its turn.
+  if (last_served_) turns_.push_back(std::move(last_served_));
   if (sequence_ - credited_ >= kWindow || bytes_in_flight_ >= kMostBytesInFlight ||
       int64_t(slot_holders_.size()) == ring_.slots) {
     return false;
@@ -114,8 +116,11 @@ bool Sender::start_batch() {
         room = fill(batch, piece, std::min(ready->end, send.extent.end));
       }
     }
-    if (send.pieces_left) turns_.push_back(batch.send);
-    if (batch.notice.entries.empty()) continue;
+    if (batch.notice.entries.empty()) {
+      turns_.push_back(batch.send);
+      continue;
+    }
+    if (send.pieces_left) last_served_ = batch.send;
 
     submit(mapped_, Reuse::later);
     batch.ticket = gather(batch.slot_bytes);

@@ -80,6 +80,7 @@ class Sender final : public Link {
 
   std::unordered_map<uint64_t, std::shared_ptr<Send>> sends_;
   std::deque<std::shared_ptr<Send>> turns_;
+  std::shared_ptr<Send> last_served_;
   std::deque<Batch> batches_;
   PlanList mapped_, gathered_;
   StoreTrial stores_{ring_.slots};

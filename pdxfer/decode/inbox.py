@@ -245,8 +245,8 @@ class Inbox:
         if leg.state is State.WRITING and leg.grant and leg.grant.complete:
             self._step(leg, Step.LAND)
         if leg.result is not None and (leg.state is State.LANDED or leg.peer.is_bystander):
+            self._step(leg, Step.COMPLETE)  # first, so that the caller wakes while Done is sent
             leg.peer.send(Done(transfer=leg.transfer))
-            self._step(leg, Step.COMPLETE)
 
     def _abandon(self, leg: Leg, error: PdxferError) -> None:
         self.fail(leg.request, error)

@@ -1,5 +1,7 @@
 """Requests that have no blocks yet: those the caller has not seen, and the line for the pool."""
 
+from collections import OrderedDict
+
 from pdxfer.decode.request import Request
 from pdxfer.errors import Overloaded
 from pdxfer.transport.graves import Clock
@@ -8,15 +10,15 @@ MAX_WAITING_BYTES = 256 << 20
 
 
 class Lobby:
-    """Dicts serve as queues that a request can leave from anywhere."""
+    """Ordered dicts serve as queues that a request can leave from anywhere."""
 
     def __init__(self, limit: int, timeout: float, clock: Clock) -> None:
         self._limit, self._timeout, self._clock = limit, timeout, clock
         self._bytes = 0
         self._waiting: dict[Request, int] = {}
         self._deadlines: dict[Request, float] = {}
-        self._unseen: dict[Request, None] = {}
-        self._line: dict[Request, None] = {}
+        self._unseen = OrderedDict[Request, None]()
+        self._line = OrderedDict[Request, None]()
         self._first_in_line: Request | None = None
 
     def enter(self, request: Request, metadata_bytes: int) -> None:
@@ -45,10 +47,7 @@ class Lobby:
             self.leave_line(request)
 
     def next_unseen(self) -> Request | None:
-        request = next(iter(self._unseen), None)
-        if request:
-            del self._unseen[request]
-        return request
+        return self._unseen.popitem(last=False)[0] if self._unseen else None
 
     def join_line(self, request: Request) -> None:
         """Its caller's own deadline applies from here on."""
