@@ -12,6 +12,7 @@ import struct
 import subprocess
 import sys
 import textwrap
+import weakref
 from pathlib import Path
 
 import psutil
@@ -117,6 +118,30 @@ async def test_drain_waits_for_requests_in_flight():
         assert incoming.finished and not incoming.error
         await prefill.drain()
         await sending
+
+
+async def test_closed_roles_let_their_pools_go_without_the_collector(lane):
+    async def use_two_pools():
+        async with Prefill(KVPool(SPEC, 4), **lane) as prefill, Decode(KVPool(SPEC, 4)) as decode:
+            await round_trip(prefill, decode)
+            prefill.send("left open", [0], 16, decode.address)
+            return weakref.ref(prefill.pool), weakref.ref(decode.pool)
+
+    gc.disable()
+    try:
+        assert [pool() for pool in await use_two_pools()] == [None, None]
+    finally:
+        gc.enable()
+
+
+async def test_a_refusal_is_logged_once_on_each_side(caplog):
+    other = KVSpec("other", layers=2, kv_heads=8, head_dim=128)
+    async with Prefill(KVPool(other, 4)) as prefill, Decode(KVPool(SPEC, 4)) as decode:
+        with pytest.raises(pdxfer.SpecMismatch):
+            await prefill.connect(decode.address)
+        async with Prefill(KVPool(SPEC, 4)) as later:  # by now decode has read the goodbye
+            await later.connect(decode.address)
+    assert len([record for record in caplog.records if record.levelname == "WARNING"]) == 2
 
 
 SYSCALLS = {"x86_64": {"memfd": [319], "cma": [310, 311], "sysv": [29]}}

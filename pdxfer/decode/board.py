@@ -1,5 +1,6 @@
 """Joins decode's protocol to its peers, sets up the data path from each, and ends quarantines."""
 
+import functools
 import itertools
 import logging
 import threading
@@ -16,7 +17,9 @@ from pdxfer.transport.messages import Message, Ready
 from pdxfer.transport.options import Options
 from pdxfer.transport.peer import Terms
 from pdxfer.transport.states import Step
+from pdxfer.transport.stats import Tally
 from pdxfer.transport.switchboard import Switchboard
+from pdxfer.transport.trace import Trace
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +33,7 @@ class DecodeBoard(Switchboard[ReceiveLink, Leg]):
     def __init__(self, pool: KVPool, options: Options, max_pending: int) -> None:
         super().__init__(pool, options)
         self.inbox = Inbox(self.rank, self.changed, options.timeout, max_pending)
-        self.inbox.on_end = self._record
+        self.inbox.on_end = functools.partial(_record, self.tally, self.trace)
         self._wardens: set[threading.Thread] = set()
         pool._blocks.on_free.add(self.inbox.lobby.wake_line)
 
@@ -40,15 +43,6 @@ class DecodeBoard(Switchboard[ReceiveLink, Leg]):
         deadline = time.monotonic() + min(_CLOSE_SECONDS, self.options.timeout)
         for warden in tuple(self._wardens):
             warden.join(max(deadline - time.monotonic(), 0))
-
-    def _record(self, request: Request) -> None:
-        if request.claimed or request.senders:  # else it was only other ranks' request
-            self.tally.add(request.id, request.stats, request.error)
-        if self.trace:
-            since = itertools.repeat(max(request.granted, request.offered))
-            for leg in request.senders:
-                if leg.grant:
-                    self.trace.add_transfer(request.id, str(leg.peer), since, leg.grant.landed_at)
 
     def _on_hello(self, peer: PrefillPeer, terms: Terms) -> None:
         if terms.route:
@@ -114,8 +108,7 @@ class DecodeBoard(Switchboard[ReceiveLink, Leg]):
 
         def writer_stopped() -> None:
             step_all(Step.WRITER_STOPS)
-            link.close()
-            peer.link = None
+            peer.close_link()
 
         def guard() -> None:
             # This thread keeps the tensors alive, also once the role and the pool are dropped.
@@ -131,3 +124,13 @@ class DecodeBoard(Switchboard[ReceiveLink, Leg]):
         warden = threading.Thread(target=guard, name="pdxfer-quarantine", daemon=True)
         self._wardens.add(warden)
         warden.start()
+
+
+def _record(tally: Tally, trace: Trace | None, request: Request) -> None:
+    if request.claimed or request.senders:  # else it was only other ranks' request
+        tally.add(request.id, request.stats, request.error)
+    if trace:
+        since = itertools.repeat(max(request.granted, request.offered))
+        for leg in request.senders:
+            if leg.grant:
+                trace.add_transfer(request.id, str(leg.peer), since, leg.grant.landed_at)

@@ -1,5 +1,6 @@
 """Joins prefill's protocol to its peers, and sets up the data path to each."""
 
+import functools
 import logging
 from io import FileIO
 
@@ -11,7 +12,9 @@ from pdxfer.transport import _ucx
 from pdxfer.transport.messages import Keys, Message
 from pdxfer.transport.options import Options
 from pdxfer.transport.peer import Terms
+from pdxfer.transport.stats import Tally
 from pdxfer.transport.switchboard import Switchboard
+from pdxfer.transport.trace import Trace
 
 log = logging.getLogger(__name__)
 
@@ -22,14 +25,7 @@ class PrefillBoard(Switchboard[SendLink, Leg]):
     def __init__(self, pool: KVPool, options: Options) -> None:
         super().__init__(pool, options)
         self.outbox = Outbox(self.rank, self.changed, options.timeout)
-        self.outbox.on_end = self._record
-
-    def _record(self, request: Request) -> None:
-        self.tally.add(request.id, request.stats, request.error)
-        if self.trace:
-            for leg in request.legs:
-                if send := leg.send:
-                    self.trace.add_transfer(request.id, str(leg.peer), send.began, send.ended)
+        self.outbox.on_end = functools.partial(_record, self.tally, self.trace)
 
     def _on_hello(self, peer: DecodePeer, terms: Terms) -> None:
         self.outbox.on_hello(peer)
@@ -44,8 +40,7 @@ class PrefillBoard(Switchboard[SendLink, Leg]):
         if kind is _ucx.EventKind.stopped:
             self.outbox.on_stopped(peer, transfer)
         elif kind is _ucx.EventKind.closed and peer.link:
-            peer.link.close()
-            peer.link = None
+            peer.close_link()
             for unsettled in list(peer.legs):
                 self.outbox.on_stopped(peer, unsettled)
 
@@ -82,3 +77,11 @@ class PrefillBoard(Switchboard[SendLink, Leg]):
             log.info("The lane to %s is %s.", peer, link.lanes)
 
         self._build(peer, make, run)
+
+
+def _record(tally: Tally, trace: Trace | None, request: Request) -> None:
+    tally.add(request.id, request.stats, request.error)
+    if trace:
+        for leg in request.legs:
+            if send := leg.send:
+                trace.add_transfer(request.id, str(leg.peer), send.began, send.ended)

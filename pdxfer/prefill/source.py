@@ -114,7 +114,8 @@ class Source:
         if end > blocks * self._spec.block_size:
             raise InvalidBlocks(
                 f"{end} tokens need {self._spec.blocks_for(end)} blocks of "
-                f"{self._spec.block_size}, and {blocks} were given. Pass more to send() or extend()."
+                f"{self._spec.block_size}, and {blocks} were given. "
+                "Pass more to send() or extend()."
             )
 
     def _pass_on(self, layer: int, end: int, event: Mark) -> None:

@@ -141,7 +141,7 @@ class Channel:
         socket.router_mandatory = True
         if self._key:
             self._authenticate_with(self._key)
-            socket.curve_server, socket.curve_secretkey = True, self._key.server_secret
+            self._key.secure_listener(socket)
         router = _Reader(self._reactor, socket, lambda: self._read_routed(router))
         self._readers += [router, self._monitor(socket, self._on_listener_event)]
         try:
@@ -158,9 +158,7 @@ class Channel:
         socket = self._socket(zmq.DEALER, address)
         socket.reconnect_ivl, socket.reconnect_ivl_max, socket.handshake_ivl = 20, 200, 0
         if self._key:
-            socket.curve_serverkey = self._key.server_public
-            socket.curve_publickey = self._key.client_public
-            socket.curve_secretkey = self._key.client_secret
+            self._key.secure_dialler(socket)
         greeted = False
 
         def on_event(event: int) -> None:
@@ -189,6 +187,8 @@ class Channel:
         for reader in self._readers:
             reader.close(_LINGER_MS)
         self._context.term()
+        self._readers.clear()
+        del self._handler  # old requests still refer to their lines, and must not keep a pool alive
 
     def _socket(self, kind: int, address: Address) -> Socket:
         try:

@@ -5,6 +5,7 @@ import hashlib
 import os
 import secrets
 from pathlib import Path
+from typing import Any
 
 import zmq
 from zmq.utils import z85
@@ -49,6 +50,14 @@ class SharedKey:
                 f"{_SHORTEST} characters or more. Make one with: pdxfer keygen"
             )
         return cls(words[0])
+
+    def secure_listener(self, socket: zmq.Socket[Any]) -> None:
+        """A client cannot even begin without the server's public key, which is secret too."""
+        socket.curve_server, socket.curve_secretkey = True, self.server_secret
+
+    def secure_dialler(self, socket: zmq.Socket[Any]) -> None:
+        socket.curve_serverkey = self.server_public
+        socket.curve_publickey, socket.curve_secretkey = self.client_public, self.client_secret
 
     def admits(self, client_public: bytes) -> bool:
         return secrets.compare_digest(client_public, z85.decode(self.client_public))

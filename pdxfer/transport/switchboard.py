@@ -125,12 +125,13 @@ class Switchboard(abc.ABC, Generic[LinkT, LegT]):
         if not peer.terms and not peer.legs and not peer.waiters:
             self.drop(peer, PeerUnreachable(f"{peer} did not answer."))
 
-    def drop(self, peer: Peer[LinkT, LegT], error: PdxferError) -> None:
+    def drop(self, peer: Peer[LinkT, LegT], error: PdxferError, expected: bool = False) -> None:
         if peer.error:
             return
-        expected = self.closed or isinstance(error, PeerLost | PeerUnreachable)
+        expected = expected or self.closed or isinstance(error, PeerLost | PeerUnreachable)
         log.log(logging.INFO if expected else logging.WARNING, "Dropping %s: %s", peer, error)
-        peer.error, peer.connected = error, False
+        # The traceback's frames would keep this board, and its pool, alive in a cycle.
+        peer.error, peer.connected = error.with_traceback(None), False
         peer.send(messages.failure(Goodbye, error))
         peer.line.close()
         peer.close_rendezvous()
@@ -144,8 +145,7 @@ class Switchboard(abc.ABC, Generic[LinkT, LegT]):
                 running.close()
                 break
         else:
-            if peer.link:
-                peer.link.close()
+            peer.close_link()
         self.changed.notify()
 
     def shut_down(self) -> None:
@@ -166,6 +166,7 @@ class Switchboard(abc.ABC, Generic[LinkT, LegT]):
             self.trace.save()
 
     def on_frame(self, line: Line, frame: bytes) -> None:
+        is_new = line not in self._peers
         peer = self._peers.get(line) or self._add(line, f"a caller from {line.peer_host}")
         try:
             self.check_open()
@@ -173,7 +174,8 @@ class Switchboard(abc.ABC, Generic[LinkT, LegT]):
                 return  # a probe
             message = messages.decode(frame)
             if isinstance(message, Goodbye):
-                self.drop(peer, message.as_error(f"{peer} hung up", PeerLost))
+                # A peer that was refused says so too, and the refusal has been logged.
+                self.drop(peer, message.as_error(f"{peer} hung up", PeerLost), expected=is_new)
             elif isinstance(message, Hello):
                 if peer.terms:
                     raise ProtocolError(f"{peer} said hello twice.")

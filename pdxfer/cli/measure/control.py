@@ -22,15 +22,11 @@ class Control:
         socket.ipv6, socket.maxmsgsize = address.is_ipv6, MAX_METADATA_BYTES
         if kind == zmq.REQ:
             if key:
-                socket.curve_serverkey = key.server_public
-                socket.curve_publickey, socket.curve_secretkey = (
-                    key.client_public,
-                    key.client_secret,
-                )
+                key.secure_dialler(socket)
             socket.connect(str(address))
             return
-        if key:  # a client cannot begin without the server's public key, which is secret too
-            socket.curve_server, socket.curve_secretkey = True, key.server_secret
+        if key:
+            key.secure_listener(socket)
         try:
             socket.bind(str(address.resolved()))
         except (zmq.ZMQError, OSError) as error:

@@ -2,21 +2,18 @@
 
 import asyncio
 import contextlib
-import multiprocessing
-import os
-import signal
-import threading
 import time
 from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, cast
 
 import zmq
+from pydantic import BaseModel
 
+from pdxfer.cli import children
 from pdxfer.cli.measure.control import PATIENCE_SECONDS, Control
 from pdxfer.cli.measure.workloads import Case, digest
 from pdxfer.decode.role import Decode
-from pdxfer.errors import InvalidState, PdxferError, PeerLost
+from pdxfer.errors import InvalidState, PdxferError
 from pdxfer.transport.addresses import Address
 from pdxfer.transport.options import Options, RoleOptions
 
@@ -83,30 +80,32 @@ async def serve(
         control.close()
 
 
+class _Settings(BaseModel):
+    device: str
+    options: dict[str, Any]
+
+
+class _Listening(BaseModel):
+    address: str
+
+
 @contextlib.contextmanager
 def local_sink(device: str, options: RoleOptions) -> Iterator[str]:
     """Runs a sink in a second process, and gives its address."""
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_serve_parent, args=(theirs, device, options), daemon=True)
-    process.start()
-    theirs.close()
-    try:
-        try:
-            address = ours.recv()
-        except EOFError:
-            raise PeerLost("The benchmark's decode process did not start.") from None
-        yield address
-    finally:
-        process.kill()
-        process.join()
+    with children.Child("decode", __name__) as child:
+        child.send(_Settings(device=device, options=dict(options)))
+        yield child.receive(_Listening).address
+        child.process.kill()
 
 
-def _serve_parent(parent: Connection, device: str, options: RoleOptions) -> None:
-    def leave_with_parent() -> None:
-        parent.poll(None)
-        os._exit(0)
+def _serve_parent(parent: children.Line) -> None:
+    def announce(address: str) -> None:
+        parent.send(_Listening(address=address))
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
-    threading.Thread(target=leave_with_parent, daemon=True).start()
-    asyncio.run(serve("tcp://127.0.0.1:0", device, options, parent.send))
+    settings = parent.receive(_Settings)
+    options = cast(RoleOptions, settings.options)
+    asyncio.run(serve("tcp://127.0.0.1:0", settings.device, options, announce))
+
+
+if __name__ == "__main__":
+    children.serve(_serve_parent)

@@ -8,6 +8,8 @@ import time
 from concurrent.futures import Future
 from typing import Any
 
+import torch
+
 from pdxfer.cache.copier import Mark
 from pdxfer.cache.tiered.pending import Load
 from pdxfer.decode.incoming import Incoming
@@ -76,7 +78,7 @@ class Arrival:
             except PdxferError as error:
                 log.warning("Request %r skips the cache: %r", self._request_id, error)
         if remote:
-            while self._after and not self._after.query():  # type: ignore[no-untyped-call]
+            while self._after and not _has_fired(self._after):
                 await asyncio.sleep(_GPU_POLL_SECONDS)
             await remote.receive(order.block_ids, filled)
         elif filled < order.end:
@@ -139,3 +141,8 @@ class Remote:
             ticket.transfer, block_ids, ticket.tokens, cached_tokens, ticket.sources
         )
         return self._incoming
+
+
+def _has_fired(event: torch.cuda.Event) -> bool:
+    with torch.cuda.device(event.device):  # or this thread would make a context on GPU 0
+        return bool(event.query())  # type: ignore[no-untyped-call]
