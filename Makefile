@@ -10,6 +10,7 @@ demo: build
 	$(BIN)/pdxfer demo $(ARGS)
 
 # Many tests wait on a paused or silent peer, so even two cores have room for three at once.
+test: export PYTHONDONTWRITEBYTECODE =
 test: lint
 	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 

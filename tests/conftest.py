@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -5,6 +6,8 @@ from lanes import LANES
 
 # Tests run many processes at once, whose OpenMP threads would spin against each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Each full collection would walk all of torch and transformers.
+gc.set_threshold(100_000)
 
 
 @pytest.fixture(params=LANES)

@@ -9,7 +9,7 @@ from rich.console import Console
 from pdxfer.cli import demo, doctor, keygen, proxy
 from pdxfer.cli.bench import bench_app
 from pdxfer.cli.cache import cache_app
-from pdxfer.cli.children import set_up_logging
+from pdxfer.cli.children import collect_less, set_up_logging
 from pdxfer.errors import PdxferError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -30,6 +30,7 @@ def _options(
 
 
 def main() -> None:
+    collect_less()
     try:
         app()
     except PdxferError as error:

@@ -1,6 +1,8 @@
 """Child processes that talk to their parent in JSON, and never outlive it."""
 
+import atexit
 import contextlib
+import gc
 import logging
 import os
 import subprocess
@@ -16,6 +18,12 @@ from pydantic_core import from_json, to_json
 from pdxfer import errors
 
 _EXIT_SECONDS = 30
+# Collecting garbage while torch and transformers load, and again at exit, is a third of a demo.
+_COLLECT_AFTER = 100_000
+_RUN_MODULE = (
+    f"import gc, runpy, sys; gc.set_threshold({_COLLECT_AFTER}); "
+    "runpy.run_module(sys.argv.pop(1), run_name='__main__')"
+)
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -48,9 +56,10 @@ class Child(Line):
         ours, theirs = Pipe()
         super().__init__(ours)
         log_level = logging.getLogger("pdxfer").getEffectiveLevel()
+        arguments = module, str(theirs.fileno()), str(log_level)
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, str(theirs.fileno()), str(log_level)],
+                [sys.executable, "-P", "-c", _RUN_MODULE, *arguments],
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
                 process_group=0,  # Ctrl-C is for the parent alone
@@ -87,6 +96,11 @@ def next_to_speak(*children: Child) -> Child:
     return next(child for child in children if child.connection in ready)
 
 
+def collect_less() -> None:
+    gc.set_threshold(_COLLECT_AFTER)
+    atexit.register(gc.freeze)
+
+
 def set_up_logging(level: int) -> None:
     logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
     logging.getLogger("pdxfer").setLevel(level)
@@ -102,6 +116,7 @@ def serve(work: Callable[[Line], None]) -> None:
     threading.Thread(target=end_with_parent, daemon=True).start()
     descriptor, log_level = map(int, sys.argv[1:])
     set_up_logging(log_level)
+    collect_less()
     parent = Line(Connection(descriptor))
     with contextlib.suppress(EOFError, ConnectionError):
         try:
