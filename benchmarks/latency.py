@@ -51,7 +51,7 @@ async def after_the_last_layer(two: Pair) -> None:
     print(f"  which is {tail / whole:.3f} of the {whole:.1f} ms that the whole request takes")
 
 
-async def layer_calls(two: Pair, compute_seconds: float) -> None:
+async def layer_calls(two: Pair, compute_seconds: float, requests: int) -> None:
     """Code that has not run for a while is slow whatever it does, which the counter shows."""
 
     def microseconds(call, *arguments) -> float:
@@ -62,7 +62,7 @@ async def layer_calls(two: Pair, compute_seconds: float) -> None:
         return (time.perf_counter() - start) * 1e6
 
     costs, pool = [], two.prefills[0].pool
-    for block in range(50):
+    for block in range(requests):
         async with two.begin([block]) as out:
             await asyncio.sleep(0.005)  # for the grant, since nothing moves without one
             costs += [microseconds(out.layer, layer) for layer in pool.layers]
@@ -82,8 +82,9 @@ async def main() -> None:
         await rate(two, 32)
         await beside_large_requests(two)
         await after_the_last_layer(two)
-        await layer_calls(two, 0)
-        await layer_calls(two, 0.001)
+        await layer_calls(two, 0, 50)
+        await layer_calls(two, 0.001, 50)
+        await layer_calls(two, 0.3, 1)  # the engine has gone to sleep by then
         await idle(two)
 
 

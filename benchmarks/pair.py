@@ -26,9 +26,9 @@ class Sent(NamedTuple):
 
 
 class Pair:
-    def __init__(self, prefills, address, pipe, processes, memory_before) -> None:
+    def __init__(self, prefills, address, pipe, processes, memory_before_pools) -> None:
         self.prefills, self.address, self.processes = prefills, address, processes
-        self._pipe, self._memory_before = pipe, memory_before
+        self._pipe, self.memory_before_pools = pipe, memory_before_pools
         self._names = itertools.count()
 
     def begin(self, ids, peer=0) -> pdxfer.Outgoing:
@@ -55,9 +55,8 @@ class Pair:
     def cpu_seconds(self) -> float:
         return sum(sum(process.cpu_times()[:2]) for process in self.processes)
 
-    def added_bytes(self) -> int:
-        """What both processes have taken since before their pools, with shared pages once."""
-        return _memory(self.processes) - self._memory_before
+    def memory(self) -> int:
+        return _memory(self.processes)
 
 
 @contextlib.asynccontextmanager
@@ -81,6 +80,7 @@ async def pair(spec, blocks, peers=1, expects=False):
 
 
 def _memory(processes) -> int:
+    """Shared pages count once."""
     return sum(process.memory_full_info().pss for process in processes)
 
 

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import re
+from collections.abc import Coroutine
 from pathlib import Path
 
 import typer
@@ -44,6 +45,8 @@ def describe(name, thing):
         members = {}
         for base in ours:
             members |= dict.fromkeys(inspect.get_annotations(base)) | vars(base)
+        if issubclass(thing, Coroutine):  # these are for the event loop
+            members = {key: value for key, value in members.items() if not hasattr(Coroutine, key)}
         yield name + (arguments(thing) if is_made_by_users(name) else "")
         for member in sorted(members):
             if not member.startswith("_"):
