@@ -25,6 +25,8 @@ OURS = {
     "pdxfer-wrapped": {"wrapped": True},
     "pdxfer-tcp": {"transport": "tcp"},
 }
+# A machine's speed drifts for seconds at a time. `bulk` is the closest race and sets TCP's limit.
+ROUNDS = {"bulk": 5}
 
 
 def memcpy_limit(runs: int, size: int = 512 << 20) -> float:
@@ -46,18 +48,28 @@ def measure_all(names: list[str], peers: list[str], runs: int, limit: float) -> 
     from pdxfer.cli.measure.sink import local_sink
     from pdxfer.cli.measure.workloads import PEER_WORKLOADS, Case
 
+    def one_round(sink: str, name: str) -> dict:
+        row = {"memcpy": {"gb_per_s": memcpy_limit(runs)}}
+        for label, settings in OURS.items():
+            result = asyncio.run(measure(sink, Case(workload=name, **settings), runs))
+            row[label] = dataclasses.asdict(result)
+        for peer in peers:
+            row[peer] = measure_peer(peer, PEER_WORKLOADS[name], runs, limit)
+        rates = {label: found and round(found["gb_per_s"], 3) for label, found in row.items()}
+        print(name, rates, file=sys.stderr, flush=True)
+        return row
+
     results = {}
     with local_sink("cpu", {}) as sink:
         for name in names or PEER_WORKLOADS:
-            row = results[name] = {"memcpy": {"gb_per_s": memcpy_limit(runs)}}
-            for label, settings in OURS.items():
-                result = asyncio.run(measure(sink, Case(workload=name, **settings), runs))
-                row[label] = dataclasses.asdict(result)
-            for peer in peers:
-                row[peer] = measure_peer(peer, PEER_WORKLOADS[name], runs, limit)
-            rates = {label: found and round(found["gb_per_s"], 3) for label, found in row.items()}
-            print(name, rates, file=sys.stderr, flush=True)
+            rows = [one_round(sink, name) for _ in range(ROUNDS.get(name, 1))]
+            results[name] = {label: middle([row[label] for row in rows]) for label in rows[0]}
     return results
+
+
+def middle(results: list[dict | None]) -> dict | None:
+    ordered = sorted(filter(None, results), key=lambda result: result["gb_per_s"])
+    return ordered[len(ordered) // 2] if ordered else None
 
 
 def main() -> None:
