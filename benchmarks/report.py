@@ -12,6 +12,11 @@ def best(row: dict, labels: tuple[str, ...]) -> float:
     return max(rates, default=float("nan"))
 
 
+def host_limit(results: dict) -> float:
+    """The fastest memcpy in this run. A slow one had its threads put on one core."""
+    return max(best(row, ("memcpy",)) for row in results.values())
+
+
 def tcp_limit(results: dict) -> float:
     """The fastest contiguous transfer over TCP in this run, by anyone."""
     return best(results.get("bulk", {}), ("pdxfer-tcp", *TCP_PEERS))
@@ -30,6 +35,9 @@ def print_tables(results: dict) -> None:
     def ratio(label, others):
         return lambda row: f"{best(row, (label,)) / best(row, others):.3g}x"
 
+    def share(label, limit):
+        return lambda row: f"{best(row, (label,)) / limit:.2f}x"
+
     def cpu(label):
         fields = ("prefill_cpu_s_per_gb", "decode_cpu_s_per_gb")
         return lambda row: (
@@ -40,7 +48,7 @@ def print_tables(results: dict) -> None:
         "One host: pdxfer": rate("pdxfer"),
         "One host: pdxfer, wrapped tensors": rate("pdxfer-wrapped"),
         "One host: NIXL": rate("nixl"),
-        "One host: threaded memcpy": rate("memcpy"),
+        "One host: threaded memcpy": lambda _: f"{host_limit(results):.3g}",
         "TCP: pdxfer": rate("pdxfer-tcp"),
         "TCP: NIXL, best mode": rate("nixl-tcp", "nixl-tcp-unguarded"),
         "TCP: Mooncake": rate("mooncake-tcp"),
@@ -51,9 +59,9 @@ def print_tables(results: dict) -> None:
         "TCP": ratio("pdxfer-tcp", TCP_PEERS),
     }
     to_limit = {
-        "One host": ratio("pdxfer", ("memcpy",)),
-        "One host, wrapped tensors": ratio("pdxfer-wrapped", ("memcpy",)),
-        "TCP": lambda row: f"{best(row, ('pdxfer-tcp',)) / tcp_limit(results):.3g}x",
+        "One host": share("pdxfer", host_limit(results)),
+        "One host, wrapped tensors": share("pdxfer-wrapped", host_limit(results)),
+        "TCP": share("pdxfer-tcp", tcp_limit(results)),
     }
     labels = ("pdxfer", "pdxfer-wrapped", "nixl", "pdxfer-tcp", "nixl-tcp")
     print_table("GB/s", results, rates)
@@ -82,7 +90,7 @@ def draw_chart(results: dict, path: Path) -> None:
         },
     }
     limits = {
-        "One host": ("threaded memcpy", [best(results[name], ("memcpy",)) for name in names]),
+        "One host": ("threaded memcpy", [host_limit(results)] * len(names)),
         "TCP": ("fastest contiguous transfer", [tcp_limit(results)] * len(names)),
     }
     figure = Figure(figsize=(10, 3.8), layout="constrained")

@@ -1,4 +1,4 @@
-# The cache beside its peers. docs/cache.md has the figures.
+# The cache beside its peers. docs/performance.md has the figures.
 .PHONY: bench-mooncake bench-sglang-file
 
 bench-mooncake: build
