@@ -121,13 +121,18 @@ async def test_decode_is_asked_again_when_prefills_ranks_have_moved(warm):
     assert await (await asked).text() == "again"
 
 
+def fail(call, status):
+    """The server refuses the call, or for 502 hangs up."""
+    if status == 400:
+        call.reply.set_result(web.Response(status=400))
+    else:
+        call.request.transport.close()
+
+
 @pytest.mark.parametrize("status", [400, 502])
 async def test_prefills_failure_reaches_the_client_and_decode(warm, status):
     asked, prefill, decode = await both_calls(warm)
-    if status == 400:
-        prefill.reply.set_result(web.Response(status=400))
-    else:
-        prefill.request.transport.close()
+    fail(prefill, status)
     assert (await asked).status == status
     await decode.hung_up.wait()
 
@@ -135,10 +140,7 @@ async def test_prefills_failure_reaches_the_client_and_decode(warm, status):
 @pytest.mark.parametrize("status", [400, 502])
 async def test_decodes_refusal_stops_prefill(warm, status):
     asked, prefill, decode = await both_calls(warm)
-    if status == 400:
-        decode.reply.set_result(web.Response(status=400))
-    else:
-        decode.request.transport.close()
+    fail(decode, status)
     async with asyncio.timeout(30):
         assert (await asked).status == status
         await prefill.hung_up.wait()
