@@ -13,7 +13,7 @@ def best(row: dict, labels: tuple[str, ...]) -> float:
 
 
 def host_limit(results: dict) -> float:
-    """The fastest memcpy in this run. A slow one had its threads put on one core."""
+    """The fastest memcpy in this run. The copy is the same for every workload."""
     return max(best(row, ("memcpy",)) for row in results.values())
 
 
