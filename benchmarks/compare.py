@@ -25,8 +25,8 @@ OURS = {
     "pdxfer-wrapped": {"wrapped": True},
     "pdxfer-tcp": {"transport": "tcp"},
 }
-# A machine's speed drifts for seconds at a time. `bulk` is the closest race and sets TCP's limit.
-ROUNDS = {"bulk": 5}
+# A machine's speed drifts for seconds at a time. These are the close races.
+ROUNDS = {"bulk": 5, "gqa": 5, "scales": 5}
 
 
 def memcpy_limit(runs: int, size: int = 512 << 20) -> float:

@@ -21,6 +21,8 @@ class Mapping {
       const int kind = fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED;
       map(data_, size, PROT_READ | PROT_WRITE, kind | MAP_FIXED, fd);
       madvise(data_, size, MADV_HUGEPAGE);
+      // After a fork, copy-on-write would part the memory from the devices that write into it.
+      if (fd < 0) madvise(data_, size, MADV_DONTFORK);
       if (fd >= 0 && fresh) collapse();
       populate(fresh);
     } catch (...) {

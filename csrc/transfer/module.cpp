@@ -100,15 +100,21 @@ void bind_requests(nb::module_& module) {
   nb::class_<SourceHandle>(module, "Source")
       .def(
           "__init__",
-          [](SourceHandle* self, Engine& engine, size_t tables, size_t blocks) {
-            new (self) SourceHandle{std::make_shared<Source>(tables, blocks), &engine};
+          [](SourceHandle* self, Engine& engine, size_t tables, size_t layers, int64_t tokens,
+             int64_t block_size, bool opaque) {
+            new (self) SourceHandle{
+                std::make_shared<Source>(tables, layers, tokens, block_size, opaque), &engine};
           },
           nb::keep_alive<1, 2>())
       .def("set_ids", [](SourceHandle& self, size_t table, size_t first,
                          const HostIds& ids) { self.source->set_ids(table, first, as_span(ids)); })
-      .def("ready", [](SourceHandle& self, size_t layer, int64_t end, uint64_t event) {
-        if (self.source->add({int64_t(layer), end, event})) self.engine->hint();
-      });
+      .def("reached", [](SourceHandle& self) { return self.source->reached(); })
+      .def("give",
+           [](SourceHandle& self, size_t layer, int64_t start, int64_t end, uint64_t event) {
+             const bool taken = self.source->give(layer, start, end, event);
+             if (self.source->take_awaited()) self.engine->hint();
+             return taken;
+           });
   nb::class_<Handle<Send>>(module, "Send")
       .def_prop_ro("written", [](Handle<Send>& self) { return self->written.load(); })
       .def_prop_ro("busy_seconds", [](Handle<Send>& self) { return self->busy_seconds.load(); })

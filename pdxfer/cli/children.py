@@ -116,7 +116,7 @@ def serve(work: Callable[[Line], None]) -> None:
     threading.Thread(target=end_with_parent, daemon=True).start()
     descriptor, log_level = map(int, sys.argv[1:])
     set_up_logging(log_level)
-    collect_less()
+    atexit.register(gc.freeze)
     parent = Line(Connection(descriptor))
     with contextlib.suppress(EOFError, ConnectionError):
         try:

@@ -15,8 +15,6 @@ from pdxfer.transport.arguments import ids_by_table
 from pdxfer.transport.fabric import Fabric
 from pdxfer.transport.routes import token_span
 
-_GIVEN = -1
-
 
 class Source:
     """Thread-safe. It has a lock of its own, so that a forward pass never waits for the role's."""
@@ -29,16 +27,18 @@ class Source:
         self._spec, self._layers, self._table_blocks = pool.spec, pool.layers, pool._table_blocks
         self._mark = fabric.copier.mark if fabric.copier.on_gpu else None
         self.tokens, self._blocks = tokens, pool.spec.blocks_for(tokens)
-        self._whole_blocks = pool.spec.opaque
         self._lock = threading.Lock()
         self._ids: dict[str, Ids] = {}
         self._tokens_with_blocks = 0  # in every table
-        # By layer: the tokens before this one have been given, or _GIVEN for all.
-        self._reached = dict.fromkeys(pool.layers, 0)
-        # Ranges that came before their turn, by layer and first token.
-        self._early: dict[int, dict[int, tuple[int, Mark]]] = {}
         self._events: list[torch.cuda.Event] = []  # alive for as long as the engine may query them
-        self.native = _ucx.Source(engine, len(self._table_blocks), self._blocks)
+        self.native = _ucx.Source(
+            engine,
+            len(self._table_blocks),
+            pool.layers.stop,
+            tokens,
+            pool.spec.block_size,
+            pool.spec.opaque,
+        )
         self.extend(block_ids)
 
     def extend(self, block_ids: BlockTables) -> None:
@@ -63,53 +63,30 @@ class Source:
         return ids if missing <= 0 else np.concatenate((ids, np.zeros(missing, np.int64)))
 
     def give(self, layer: int, start: int, end: int | None, event: Mark) -> None:
-        if type(layer) is not int or layer not in self._reached:
+        if type(layer) is not int or layer not in self._layers:
             layer = check_layer(layer, self._layers)
         if end is None and start == 0:
-            end = self.tokens
+            start, end = 0, self.tokens
         else:
             start = whole_number("start", start, 0, self.tokens)
             end = whole_number("end", self.tokens if end is None else end, start, self.tokens)
-        if event is None:
-            event = self._mark() if self._mark else None
-        elif not isinstance(event, torch.cuda.Event):
-            raise InvalidArgument(f"event is a {type(event).__name__}, not a torch.cuda.Event.")
-        elif not self._mark:
-            raise InvalidArgument("event is for a pool on a GPU, and this one is on the CPU.")
-        elif not event.cuda_event:
-            raise InvalidArgument("event was never recorded. Call its record() first.")
-        with self._lock:
-            in_turn = start == self._reached[layer] and layer not in self._early
-            if in_turn and end <= self._tokens_with_blocks:
-                return self._pass_on(layer, end, event)
-            self._check(layer, start, end)
-            if start == self._reached[layer]:
-                self._pass_on(layer, end, event)
-            elif start < end:
-                self._early.setdefault(layer, {})[start] = end, event
-            early = self._early.get(layer)
-            while early and self._reached[layer] in early:
-                self._pass_on(layer, *early.pop(self._reached[layer]))
-
-    def check_complete(self) -> None:
-        with self._lock:
-            missing = [layer for layer, reached in self._reached.items() if reached != _GIVEN]
-            if missing and self.tokens:
-                raise InvalidLayer(
-                    f"The layers {missing} were never given in full: layer {missing[0]} has "
-                    f"{self._reached[missing[0]]} of {self.tokens} tokens. Call layer() for each."
-                )
-
-    def _check(self, layer: int, start: int, end: int) -> None:
-        reached, early = self._reached[layer], self._early.get(layer)
-        if (
-            reached == _GIVEN
-            or start < reached
-            or (early and any(at < end and start < stop for at, (stop, _) in early.items()))
-        ):
+        if end > self._tokens_with_blocks:
+            self._check_blocks(layer, end)
+        handle = self._keep(event) if self._mark or event is not None else 0
+        if not self.native.give(layer, start, end, handle):
             raise InvalidLayer(
                 f"Layer {layer} was given twice, for some of tokens {start} to {end}."
             )
+
+    def check_complete(self) -> None:
+        reached = self.native.reached()
+        if missing := [layer for layer in self._layers if reached[layer] < self.tokens]:
+            raise InvalidLayer(
+                f"The layers {missing} were never given in full: layer {missing[0]} has "
+                f"{reached[missing[0]]} of {self.tokens} tokens. Call layer() for each."
+            )
+
+    def _check_blocks(self, layer: int, end: int) -> None:
         blocks = len(self._ids[self._spec.layer(layer).table])
         if end > blocks * self._spec.block_size:
             raise InvalidBlocks(
@@ -118,11 +95,15 @@ class Source:
                 "Pass more to send() or extend()."
             )
 
-    def _pass_on(self, layer: int, end: int, event: Mark) -> None:
-        self._reached[layer] = _GIVEN if end == self.tokens else end
-        if self._whole_blocks:
-            size = self._spec.block_size
-            end = self._blocks * size if end == self.tokens else end - end % size
-        if event:
-            self._events.append(event)
-        self.native.ready(layer, end, event.cuda_event if event else 0)
+    def _keep(self, event: Mark) -> int:
+        """The handle of the caller's event, or else of one that is recorded now."""
+        if not self._mark:
+            raise InvalidArgument("event is for a pool on a GPU, and this one is on the CPU.")
+        if event is None:
+            event = self._mark()
+        if not isinstance(event, torch.cuda.Event):
+            raise InvalidArgument(f"event is a {type(event).__name__}, not a torch.cuda.Event.")
+        if not event.cuda_event:
+            raise InvalidArgument("event was never recorded. Call its record() first.")
+        self._events.append(event)
+        return int(event.cuda_event)
