@@ -1,5 +1,6 @@
 """Latency, request rate and cost, between two processes on one host."""
 
+import argparse
 import asyncio
 import time
 
@@ -73,10 +74,10 @@ async def layer_calls(two: Pair, compute_seconds: float, requests: int) -> None:
     )
 
 
-async def main() -> None:
-    async with pair(GQA, BLOCKS, expects=True) as two:
+async def main(device: str) -> None:
+    async with pair(GQA, BLOCKS, expects=True, device=device) as two:
         await one_at_a_time(two, "expect()")
-    async with pair(GQA, BLOCKS) as two:
+    async with pair(GQA, BLOCKS, device=device) as two:
         await one_at_a_time(two, "accept()")
         await rate(two, 4)
         await rate(two, 32)
@@ -89,4 +90,6 @@ async def main() -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(main())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu", help="of both pools")
+    asyncio.run(main(parser.parse_args().device))

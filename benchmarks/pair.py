@@ -60,7 +60,7 @@ class Pair:
 
 
 @contextlib.asynccontextmanager
-async def pair(spec, blocks, peers=1, expects=False):
+async def pair(spec, blocks, peers=1, expects=False, device="cpu"):
     """Decode accepts whatever comes, or else it `expects` requests of one block."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
@@ -72,8 +72,8 @@ async def pair(spec, blocks, peers=1, expects=False):
         ours.recv()
         processes = psutil.Process(), psutil.Process(process.pid)
         memory_before = _memory(processes)
-        ours.send((spec, blocks))
-        pool, address = pdxfer.KVPool(spec, blocks), ours.recv()
+        ours.send((spec, blocks, None, device))
+        pool, address = pdxfer.KVPool(spec, blocks, None, device), ours.recv()
         prefills = [await stack.enter_async_context(pdxfer.Prefill(pool)) for _ in range(peers)]
         await asyncio.gather(*(prefill.connect(address) for prefill in prefills))
         yield Pair(prefills, address, ours, processes, memory_before)

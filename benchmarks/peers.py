@@ -5,7 +5,7 @@ Registration, connection and NIXL's descriptor preparation stay outside it, and 
 negotiation. Each is tried with one batch a layer and one a request, and the faster counts.
 """
 
-import importlib
+import importlib.util
 import multiprocessing
 import os
 import statistics
@@ -24,15 +24,15 @@ class Fragments:
     sizes: list[int]  # of one fragment of each tensor
     pool: int
     moved: int
+    device: str
 
     @classmethod
-    def of(cls, work) -> "Fragments":
+    def of(cls, work, device: str) -> "Fragments":
         spec = work.spec
         tokens = work.tokens if work.consecutive else spec.block_size
         sizes = [tokens * (t.heads or 1) * t.row_bytes for t in spec.layer(0).tensors]
-        return cls(
-            spec.layers, sizes * spec.layers, work.pool_tokens // tokens, work.tokens // tokens
-        )
+        counts = work.pool_tokens // tokens, work.tokens // tokens
+        return cls(spec.layers, sizes * spec.layers, *counts, device)
 
     @property
     def total_bytes(self) -> int:
@@ -41,21 +41,31 @@ class Fragments:
     def ids(self, *seed: int) -> np.ndarray:
         return np.random.default_rng(seed).permutation(self.pool)[: self.moved]
 
-    def tensors(self, seed: int) -> list[np.ndarray]:
+    def tensors(self, seed: int) -> list:
+        """NumPy's on the CPU, since loading torch would take longer than most measurements."""
         rng = np.random.default_rng(seed)
-        return [rng.integers(0, 2**63, (self.pool, n // 8)).view(np.uint8) for n in self.sizes]
+        noise = [rng.integers(0, 2**63, (self.pool, size // 8)) for size in self.sizes]
+        if self.device == "cpu":
+            return noise
+        return [importlib.import_module("torch").from_numpy(n).to(self.device) for n in noise]
+
+
+def _address(tensor) -> int:
+    return tensor.ctypes.data if isinstance(tensor, np.ndarray) else tensor.data_ptr()
 
 
 class Nixl:
     error_mode = "peer"  # its default
 
-    def __init__(self, name: str, tensors: list[np.ndarray], work: Fragments) -> None:
-        api = importlib.import_module("nixl_cu12._api")
+    def __init__(self, name: str, tensors: list, work: Fragments) -> None:
+        build = "nixl_cu13" if importlib.util.find_spec("nixl_cu13") else "nixl_cu12"
+        api = importlib.import_module(f"{build}._api")
         config = api.nixl_agent_config(enable_prog_thread=name == "decode", backends=[])
         self.agent, self.work = api.nixl_agent(name, config), work
         self.agent.create_backend("UCX", {"ucx_error_handling_mode": self.error_mode})
-        self.bases = [tensor.ctypes.data for tensor in tensors]
-        self.agent.register_memory([(t.ctypes.data, t.nbytes, 0, "") for t in tensors], "DRAM")
+        self.bases = [_address(tensor) for tensor in tensors]
+        self.memory = "DRAM" if work.device == "cpu" else "VRAM"
+        self.agent.register_memory([(_address(t), t.nbytes, 0, "") for t in tensors], self.memory)
 
     def hello(self) -> tuple:
         return self.agent.get_agent_metadata(), self.bases
@@ -67,7 +77,7 @@ class Nixl:
     def _prepare(self, agent: str, bases: list[int]) -> object:
         sized = zip(bases, self.work.sizes, strict=True)
         rows = [(base, size, 0, size, self.work.pool) for base, size in sized]
-        return self.agent.prep_xfer_dlist(agent, np.array(rows, np.uint64), "DRAM")
+        return self.agent.prep_xfer_dlist(agent, np.array(rows, np.uint64), self.memory)
 
     def write(self, tensors: np.ndarray, src: np.ndarray, dst: np.ndarray) -> None:
         first = tensors[:, None] * self.work.pool
@@ -88,13 +98,13 @@ class UnguardedNixl(Nixl):
 class Mooncake:
     BATCH = 1024  # a whole request at once fails over TCP
 
-    def __init__(self, name: str, tensors: list[np.ndarray], work: Fragments) -> None:
+    def __init__(self, name: str, tensors: list, work: Fragments) -> None:
         self.engine = importlib.import_module("mooncake.engine").TransferEngine()
         self.engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "")
-        self.bases = np.array([tensor.ctypes.data for tensor in tensors])
+        self.bases = np.array([_address(tensor) for tensor in tensors])
         self.sizes = np.array(work.sizes)
         for tensor in tensors:
-            self.engine.register_memory(tensor.ctypes.data, tensor.nbytes)
+            self.engine.register_memory(_address(tensor), tensor.nbytes)
 
     def hello(self) -> tuple:
         return f"127.0.0.1:{self.engine.get_rpc_port()}", self.bases
@@ -129,10 +139,11 @@ def _start(peer: str, role: str, work: Fragments) -> tuple:
     return kind(role, tensors, work), tensors
 
 
-def _digest(tensors: list[np.ndarray], ids: np.ndarray) -> int:
+def _digest(tensors: list, ids: np.ndarray) -> int:
     crc = 0
     for tensor in tensors:
-        crc = zlib.crc32(tensor[ids], crc)
+        moved = tensor[ids]
+        crc = zlib.crc32(moved if isinstance(moved, np.ndarray) else moved.cpu().numpy(), crc)
     return crc
 
 
@@ -171,9 +182,9 @@ def _prefill(peer: str, work: Fragments, runs: int, pipe, result) -> None:
     os._exit(0)  # the peers' destructors can hang
 
 
-def measure_peer(peer: str, workload, runs: int, limit: float) -> dict | None:
+def measure_peer(peer: str, workload, runs: int, limit: float, device="cpu") -> dict | None:
     """None where the peer failed, or took more than `limit` seconds."""
-    work, context = Fragments.of(workload), multiprocessing.get_context("spawn")
+    work, context = Fragments.of(workload, device), multiprocessing.get_context("spawn")
     (left, right), (read, write) = context.Pipe(), context.Pipe(duplex=False)
     sides = [
         context.Process(target=_decode, args=(peer, work, left), daemon=True),
