@@ -5,6 +5,7 @@ Times that span the two use CLOCK_MONOTONIC, which they share.
 
 import asyncio
 import contextlib
+import ctypes
 import itertools
 import multiprocessing
 import time
@@ -48,7 +49,7 @@ class Pair:
 
     def until_done(self, sent: list[Sent], since: str = "began") -> np.ndarray:
         """Milliseconds until decode's done() returned."""
-        self._pipe.send(True)
+        self._pipe.send("times")
         done_at = self._pipe.recv()
         return np.array([done_at[each.request_id] - getattr(each, since) for each in sent]) * 1000
 
@@ -56,6 +57,8 @@ class Pair:
         return sum(sum(process.cpu_times()[:2]) for process in self.processes)
 
     def memory(self) -> int:
+        self._pipe.send("trim")
+        self._pipe.recv()
         return _memory(self.processes)
 
 
@@ -68,7 +71,7 @@ async def pair(spec, blocks, peers=1, expects=False, device="cpu"):
     process.start()
     async with contextlib.AsyncExitStack() as stack:
         stack.callback(process.join)
-        stack.callback(ours.send, False)
+        stack.callback(ours.send, None)
         ours.recv()
         processes = psutil.Process(), psutil.Process(process.pid)
         memory_before = _memory(processes)
@@ -81,10 +84,17 @@ async def pair(spec, blocks, peers=1, expects=False, device="cpu"):
 
 def _memory(processes) -> int:
     """Shared pages count once."""
+    _trim()
     return sum(process.memory_full_info().pss for process in processes)
 
 
+def _trim() -> None:
+    """Or what malloc keeps of freed memory would count, and hide the next allocations."""
+    ctypes.CDLL(None).malloc_trim(0)
+
+
 def _run_decode(pipe, expects) -> None:
+    _trim()
     pipe.send("imported")
     asyncio.run(_decode(pipe, pdxfer.KVPool(*pipe.recv()), expects))
 
@@ -111,8 +121,11 @@ async def _decode(pipe, pool, expects) -> None:
         loops = map(expect, range(EXPECTED_AHEAD)) if expects else [accept()]
         tasks = [asyncio.create_task(loop) for loop in loops]
         pipe.send(decode.address)
-        while await asyncio.to_thread(pipe.recv):
-            await asyncio.gather(*receiving)
-            pipe.send(done_at)
+        while order := await asyncio.to_thread(pipe.recv):
+            if order == "trim":
+                pipe.send(_trim())
+            else:
+                await asyncio.gather(*receiving)
+                pipe.send(done_at)
         for task in tasks:
             task.cancel()

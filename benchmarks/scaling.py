@@ -5,7 +5,6 @@ Memory is what the requests add while in flight, or what the roles add beyond th
 
 import asyncio
 import multiprocessing
-import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 
@@ -16,6 +15,7 @@ import pdxfer
 
 # Blocks this small leave the bookkeeping to be measured.
 TINY = pdxfer.KVSpec("bench", layers=4, kv_heads=1, head_dim=32, block_size=1)
+SECONDS = 10
 # What grows, its size at first, whose memory counts, and the other settings.
 CASES = {
     "Blocks in a request": ("blocks", 100_000, "requests", {"pool": 1_000_000}),
@@ -44,12 +44,12 @@ async def cost(blocks=1000, requests=1, peers=1, pool=200_000) -> dict[str, floa
         }
         await asyncio.gather(*(out.finish() for out in in_flight))
 
-        times = []
-        for _ in range(7):
-            start = time.monotonic()
+        # A mean, since a median would leave the collector's rare passes out of short rounds only.
+        start, rounds = time.monotonic(), 0
+        while (seconds := time.monotonic() - start) < SECONDS:
             await asyncio.gather(*(two.send(ids, peer=peer) for peer in senders))
-            times.append(time.monotonic() - start)
-    return {"ms": statistics.median(times) * 1000} | {key: n / 2**20 for key, n in memory.items()}
+            rounds += 1
+    return {"ms": seconds / rounds * 1000} | {key: n / 2**20 for key, n in memory.items()}
 
 
 def run(settings: dict) -> dict[str, float]:
