@@ -8,6 +8,7 @@ from pathlib import Path
 
 import typer
 
+from pdxfer.cache.tiered.cache import LoadOptions
 from pdxfer.cli import app
 from pdxfer.transport.options import Options
 
@@ -69,6 +70,7 @@ def public_names():
         for name in sorted(module.__all__):
             yield from describe(f"{module.__name__}.{name}", getattr(module, name))
     yield "role options" + arguments(Options)
+    yield f"load options({', '.join(inspect.get_annotations(LoadOptions))})"
     yield from commands("pdxfer", typer.main.get_command(app))
 
 

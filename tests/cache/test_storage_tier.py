@@ -107,10 +107,10 @@ def test_prefetch_policies(gated, tmp_path):
         gated.pause("get")
         prefetch = cache.prefetch(A)
         eventually(lambda: gated.calls["get"])
-        assert load(cache, A, policy="best_effort") == 16
-        assert load(cache, A, policy="timeout") == 16
+        assert load(cache, A, prefetch_policy="best_effort") == 16
+        assert load(cache, A, prefetch_policy="timeout") == 16
         threading.Timer(0.1, gated.resume).start()
-        assert load(cache, A, policy="wait_complete") == 64
+        assert load(cache, A, prefetch_policy="wait_complete") == 64
         assert prefetch.result() == 64
         assert gated.calls["get"] == [3]
         assert cache.stats()["storage_hit_tokens"] == 48

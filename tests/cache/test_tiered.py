@@ -128,7 +128,9 @@ async def test_layers_land_one_by_one_from_pages_that_are_held(layer_gate):
         assert await loading.layer(0) == 64
         first, wanted = (p.layer(0)["v"][28:].view(torch.uint8) for p in (pool, expected))
         assert torch.equal(first, wanted)
-        assert not loading.layer(1).done()
+        assert not loading.layer(1).finished
+        with pytest.raises(pdxfer.InvalidState, match="neither true nor false"):
+            bool(loading.done())
         assert await cache.save(B, [0, 1, 2, 3]) == 0
         with pytest.raises(pdxfer.BlocksInUse):
             await cache.load(A, [31])
@@ -198,7 +200,7 @@ def test_closing_frees_both_pools_without_the_garbage_collector(shared, tmp_path
         assert (save(cache, A), load(cache, B)) == (64, 64)
         cache.start_load(A, range(4)).cancel()
         unfinished = cache.prefetch(C)
-    assert unfinished.done()
+    assert unfinished.finished
     assert pool() is None
     assert "dc" not in flags_at(address)
     assert str(tmp_path) not in Path("/proc/self/maps").read_text()
@@ -249,7 +251,7 @@ def test_what_cannot_be_served_exactly_is_refused_by_name():
         lambda cache: cache.save(A, [0, 1, 2]),
         lambda cache: cache.save(A, [0, 1, 2, 32]),
         lambda cache: cache.load(A, [0, 1, 1, 2]),
-        lambda cache: cache.load(A, [0], policy="later"),
+        lambda cache: cache.load(A, [0], prefetch_policy="later"),
         lambda cache: cache.load(A, [0], cached_tokens=-1),
         lambda cache: cache.start_load(A, [0]).layer(3),
         lambda cache: cache.lookup([-1]),

@@ -12,14 +12,19 @@ _FLAGS = {
 
 
 class StorageUrl:
-    """`scheme://location/path?option=value`, as `scheme`, `location`, `path` and `options`."""
+    """`scheme://location/path?option=value`, in its parts."""
+
+    scheme: str
+    location: str
+    path: str
+    options: dict[str, str]
 
     def __init__(self, url: str | os.PathLike[str]) -> None:
         text = os.fspath(url).strip() if isinstance(url, str | os.PathLike) else ""
         if not text or "\0" in unquote(text):
             raise InvalidArgument(f"storage is {url!r}, and must be a URL such as file:///mnt/kv.")
         self.scheme, self.location, self.path = "file", "", text
-        self.options: dict[str, str] = {}
+        self.options = {}
         if "://" in text or text.lower().startswith("file:"):
             try:
                 parts = urlsplit(text, allow_fragments=False)

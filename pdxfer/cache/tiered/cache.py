@@ -40,7 +40,7 @@ class LoadOptions(TypedDict, total=False):
     content: Content | None
     cached_tokens: int
     """Leading tokens that are in the blocks already, and are not written."""
-    policy: str | None
+    prefetch_policy: str | None
     timeout: float | None
 
 
@@ -264,7 +264,7 @@ class TieredCache:
         *,
         content: Content | None = None,
         cached_tokens: int = 0,
-        policy: str | None = None,
+        prefetch_policy: str | None = None,
         timeout: float | None = None,
     ) -> Load:
         keys = self._keys(token_ids, adapter, salt, content)
@@ -277,7 +277,9 @@ class TieredCache:
             raise Unsupported(
                 f"{spec.layout} moves whole blocks of {block}, not from token {cached}."
             )
-        policy = choice("policy", policy or self._prefetch_policy, PREFETCH_POLICIES)
+        policy = choice(
+            "prefetch_policy", prefetch_policy or self._prefetch_policy, PREFETCH_POLICIES
+        )
         if policy == "timeout":
             base, per_1024 = self._prefetch_timeout
             tokens = len(keys) * self.page_tokens

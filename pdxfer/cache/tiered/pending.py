@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Coroutine, Generator, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from pdxfer.cache.pool import KVPool
-from pdxfer.errors import Aborted
+from pdxfer.errors import Aborted, InvalidState
 
 T = TypeVar("T")
 
@@ -24,7 +24,9 @@ class Pending(Coroutine[Any, Any, T]):
     def __init__(self, future: Future[T], cancel: Callable[[], None] = lambda: None) -> None:
         self._future, self._cancel = future, cancel
 
-    def done(self) -> bool:
+    @property
+    def finished(self) -> bool:
+        """Whether `result()` would return or raise at once."""
         return self._future.done()
 
     def result(self) -> T:
@@ -34,6 +36,10 @@ class Pending(Coroutine[Any, Any, T]):
     def cancel(self) -> None:
         """Returns once nothing touches the call's blocks. Waiting then raises Aborted."""
         self._cancel()
+
+    def __bool__(self) -> NoReturn:
+        """Or `if load.done():` would pass before the blocks are filled."""
+        raise InvalidState("A Pending is neither true nor false. Await it, or ask for `finished`.")
 
     def __await__(self) -> Generator[Any, Any, T]:
         with self._cancelling():
