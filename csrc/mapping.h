@@ -3,6 +3,7 @@
 #pragma once
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <cstdint>
@@ -31,7 +32,10 @@ class Mapping {
     }
   }
   Mapping(const Mapping&) = delete;
-  ~Mapping() { munmap(reserved_, reserved_size_); }
+  ~Mapping() {
+    // A forked child may have a hole here, and may have filled it with memory of its own.
+    if (getpid() == owner_) munmap(reserved_, reserved_size_);
+  }
 
   uint8_t* data() const { return data_; }
 
@@ -65,6 +69,7 @@ class Mapping {
     }
   }
 
+  const pid_t owner_ = getpid();
   const size_t size_, reserved_size_;
   uint8_t *reserved_, *data_;
 };

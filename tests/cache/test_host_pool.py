@@ -1,4 +1,6 @@
 import ctypes
+import mmap
+import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,6 +22,7 @@ from cache_support import (
 
 import pdxfer
 from pdxfer import HostPool, KVPool, Shard
+from pdxfer.cache.host.private_memory import private_memory
 
 PAGE_BYTES = 3 * 2 * 4 * 32 * 2 * 16
 
@@ -141,6 +144,21 @@ def test_memory_is_advised_huge_and_goes_at_close():
     assert "dc" not in flags_at(address)
     with pytest.raises(pdxfer.InvalidState):
         host.get_page(0)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_that_drops_the_memory_keeps_its_own():
+    inherited = [private_memory(8 << 20)]
+    address = inherited[0].data_ptr()
+    if not (child := os.fork()):
+        try:
+            fixed = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | 0x10
+            ctypes.CDLL(None).mmap(ctypes.c_void_p(address), 4096, mmap.PROT_READ, fixed, -1, 0)
+            inherited.clear()
+            os._exit(0 if "rd" in flags_at(address) else 1)
+        finally:
+            os._exit(2)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 0
 
 
 @pytest.mark.parametrize("pin", [True, False])
