@@ -1,9 +1,10 @@
 """The CUDA executor, pinned memory and CUDA IPC. Built only where there is an nvcc."""
 
 from pdxfer._native import CopyPlan, Executor
-from pdxfer.errors import TransportError
+from pdxfer.errors import OutOfMemory, TransportError
 
 class CudaError(TransportError): ...
+class NoRoom(OutOfMemory): ...
 
 class CudaExecutor(Executor):
     """A back end is "auto", "kernel", "direct" or "staged". A zero stands for the default."""

@@ -71,8 +71,9 @@ std::string pci_bus_id(int device) {
 NB_MODULE(_cuda, module) {
   namespace nb = nanobind;
   nb::module_::import_("pdxfer._native");
-  const nb::object transport_error = nb::module_::import_("pdxfer.errors").attr("TransportError");
-  nb::exception<pdxfer::cuda::Error>(module, "CudaError", transport_error);
+  const nb::object errors = nb::module_::import_("pdxfer.errors");
+  nb::exception<pdxfer::cuda::Error>(module, "CudaError", errors.attr("TransportError"));
+  nb::exception<pdxfer::cuda::NoRoom>(module, "NoRoom", errors.attr("OutOfMemory"));
   pdxfer::cuda::bind_executor(module);
   pdxfer::cuda::bind_memory(module);
   module.def("pci_bus_id", pdxfer::cuda::pci_bus_id);

@@ -16,7 +16,7 @@ class IdRing {
   static constexpr size_t kSlots = 128, kSlotBytes = 64 << 10;
 
   IdRing() : host_(allocate_pinned(kSlots * kSlotBytes)), twin_(try_allocate(kSlots * kSlotBytes)) {
-    if (!twin_) throw Error("The GPU has no 8 MiB to spare for block ids.");
+    if (!twin_) throw NoRoom("The GPU has no 8 MiB to spare for block ids.");
     for (Event& event : released_) event = make_event();
   }
 

@@ -14,6 +14,10 @@ struct Error : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+struct NoRoom : Error {
+  using Error::Error;
+};
+
 inline void check(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;
   throw Error(std::string("CUDA could not ") + doing + ": " + cudaGetErrorString(status) + ".");

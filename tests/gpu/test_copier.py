@@ -147,3 +147,9 @@ def test_faulty_kernels_are_logged_once_and_never_used(device, fake, untried, ca
     (record,) = caplog.records
     assert record.levelno == logging.ERROR
     assert says in record.message
+
+
+def test_a_gpu_that_is_full_for_a_moment_keeps_its_kernels(device, fake, untried):
+    with fake.setting("full"), pytest.raises(pdxfer.OutOfMemory, match="8 MiB"):
+        Copier(device)
+    assert Copier(device).has_kernels

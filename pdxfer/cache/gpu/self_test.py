@@ -8,6 +8,7 @@ import torch
 
 from pdxfer.cache.gpu.native import cuda
 from pdxfer.cache.planner import Pairing, View
+from pdxfer.errors import OutOfMemory
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ def _try_kernels(device: torch.device) -> str | None:
         fault = _compare_with_torch(device)
     except ModuleNotFoundError:
         fault = "they were not built. Install pdxfer again where nvcc 12.8 or newer is on the PATH"
-    except torch.OutOfMemoryError:
+    except (torch.OutOfMemoryError, OutOfMemory):
         raise  # says nothing of the kernels, so the next call tries again
     except Exception as error:
         fault = f"they failed to run: {error}"
