@@ -108,7 +108,7 @@ class DecodeBoard(Switchboard[ReceiveLink, Leg]):
 
         def writer_stopped() -> None:
             step_all(Step.WRITER_STOPS)
-            peer.close_link()
+            self._close_link(peer)
 
         def guard() -> None:
             # This thread keeps the tensors alive, also once the role and the pool are dropped.

@@ -40,7 +40,7 @@ class PrefillBoard(Switchboard[SendLink, Leg]):
         if kind is _ucx.EventKind.stopped:
             self.outbox.on_stopped(peer, transfer)
         elif kind is _ucx.EventKind.closed and peer.link:
-            peer.close_link()
+            self._close_link(peer)
             for unsettled in list(peer.legs):
                 self.outbox.on_stopped(peer, unsettled)
 

@@ -66,11 +66,6 @@ class Peer(Generic[LinkT, LegT]):
         assert self.terms, "only a peer that has said hello has a rank"
         return self.terms.rank
 
-    def close_link(self) -> None:
-        if self.link:
-            self.link.close()
-            self.link = None
-
     def close_rendezvous(self) -> None:
         if self.rendezvous:
             self.rendezvous.close()

@@ -67,7 +67,7 @@ class Switchboard(abc.ABC, Generic[LinkT, LegT]):
         self._linked: dict[int, tuple[Peer[LinkT, LegT], _ucx.Sender | _ucx.Receiver]] = {}
         self.fabric = Fabric(pool, options.devices)
         self.engine = _ucx.Engine()
-        # Registering and mapping a large pool takes seconds, which other peers must not wait for.
+        # Mapping or pinning a large pool takes seconds, and so does undoing it. No peer must wait.
         self._builder = ThreadPoolExecutor(1, "pdxfer-link")
         self._reactor = Reactor(self.lock, f"pdxfer-{self.role}")
         self._reactor.watch(self.engine.events_fd, self._read_events)
@@ -145,7 +145,7 @@ class Switchboard(abc.ABC, Generic[LinkT, LegT]):
                 running.close()
                 break
         else:
-            peer.close_link()
+            self._close_link(peer)
         self.changed.notify()
 
     def shut_down(self) -> None:
@@ -154,7 +154,7 @@ class Switchboard(abc.ABC, Generic[LinkT, LegT]):
             self._abort_all(Aborted(f"The {self.role} was closed."))
             for peer in list(self._peers.values()):
                 self.drop(peer, PeerLost(f"The {self.role} was closed."))
-        self._builder.shutdown(cancel_futures=True)
+        self._builder.shutdown()
         self._reactor.stop()
         self.engine.shut_down()
         with self.lock:
@@ -264,6 +264,8 @@ class Switchboard(abc.ABC, Generic[LinkT, LegT]):
         host = None if peer in self._dialled.values() else self._bound_host
 
         def work() -> None:
+            if peer.error:
+                return None
             try:
                 with ucx_errors():
                     link = make(interface_for(host, peer.line.peer_host))
@@ -278,6 +280,14 @@ class Switchboard(abc.ABC, Generic[LinkT, LegT]):
                     self.drop(peer, cause)
 
         self._builder.submit(work)
+
+    def _close_link(self, peer: Peer[LinkT, LegT]) -> None:
+        link, peer.link = peer.link, None
+        if link:
+            try:
+                self._builder.submit(link.close)
+            except RuntimeError:  # the role or the interpreter is shutting down
+                link.close()
 
     def _run_link(self, peer: Peer[LinkT, LegT], running: _ucx.Sender | _ucx.Receiver) -> None:
         self._linked[running.id] = peer, running
