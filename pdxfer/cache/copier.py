@@ -62,6 +62,15 @@ class Copier:
         event.record(torch.cuda.current_stream(self.device))
         return event
 
+    def has_passed(self, mark: torch.cuda.Event) -> bool:
+        # A new thread is on GPU 0, where this would make a context of some hundred MB.
+        with torch.cuda.device(self.device):
+            return bool(mark.query())  # type: ignore[no-untyped-call]
+
+    def wait_for(self, mark: torch.cuda.Event) -> None:
+        with torch.cuda.device(self.device):
+            mark.synchronize()
+
     def run(self, plan: CopyPlan, after: Mark = None) -> None:
         """Waits for a mark, copies, and returns with the bytes in place. Releases the GIL."""
         self._run(plan, after, "auto")
@@ -90,9 +99,7 @@ class Copier:
     def _run(self, plan: CopyPlan, after: Mark, backend: str) -> None:
         copies = self._open()
         if after:
-            # A new thread is on GPU 0, where the wait would make a context of some hundred MB.
-            with torch.cuda.device(self.device):
-                after.synchronize()
+            self.wait_for(after)
         if isinstance(copies, CpuExecutor):
             copies.run(plan)
         else:

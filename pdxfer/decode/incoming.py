@@ -14,6 +14,8 @@ from pdxfer.transport.packing import unpack_mapping
 from pdxfer.transport.states import SETTLED
 from pdxfer.transport.stats import TransferStats
 
+_POLL = 0.001
+
 
 class Incoming:
     """A request that has blocks. They are its own until `release()`, which `async with` calls."""
@@ -130,8 +132,12 @@ class Incoming:
         self._trace_use()
         board, request = self._board, self._request
         timeout = board.options.patience(timeout)
-        with board.lock:
-            board.inbox.release(request, Aborted(reason.removesuffix(": ")))
+        try:
+            if self._target.owned and not request.released:
+                await self._outlast_readers()
+        finally:
+            with board.lock:
+                board.inbox.release(request, Aborted(reason.removesuffix(": ")))
         if not await request.changed.wait(lambda: request.settled, timeout):
             writers = [str(leg.peer) for leg in request.senders if leg.state not in SETTLED]
             raise Quarantined(
@@ -139,3 +145,14 @@ class Incoming:
                 f"{', '.join(writers)}, which has not stopped in {timeout:g} s. "
                 "Do not reuse them until release() returns."
             )
+
+    async def _outlast_readers(self) -> None:
+        """The next request may be written into the blocks at once, and not on this stream."""
+        copier = self._board.fabric.copier
+        if mark := copier.mark():
+            try:
+                while not await self._request.changed.wait(lambda: copier.has_passed(mark), _POLL):
+                    pass
+            except BaseException:
+                copier.wait_for(mark)
+                raise

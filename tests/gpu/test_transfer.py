@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
@@ -213,6 +214,43 @@ async def test_a_layer_lands_and_blocks_come_back_only_after_the_scatter(fake):
         await incoming.release()
         with pytest.raises(pdxfer.Aborted):
             await landing
+
+
+async def test_allocated_blocks_come_back_only_after_the_kernels_that_read_them(fake):
+    async with pdxfer.Decode(pool_on("cuda")) as decode, pdxfer.Prefill(pool_on("cpu")) as prefill:
+        async with prefill.send("r", SRC_IDS, TOKENS, to=[decode.address]) as out:
+            incoming = await decode.accept()
+            for layer in prefill.pool.layers:
+                out.layer(layer)
+        await incoming.done()
+        with fake.setting("paused"):
+            releasing = asyncio.create_task(incoming.release())
+            assert await is_still_waiting(releasing)
+            assert decode.pool.free_blocks == BLOCKS - len(SRC_IDS)
+        await releasing
+        assert decode.pool.free_blocks == BLOCKS
+
+
+async def test_unpinning_one_peers_pool_holds_up_no_other_peer(monkeypatch):
+    unpinning, may_finish, unpin = threading.Event(), threading.Event(), pinning.unpin
+
+    def unpin_slowly(*where):
+        if not unpinning.is_set():
+            unpinning.set()
+            waited.append(may_finish.wait(20))
+        unpin(*where)
+
+    monkeypatch.setattr(pinning, "unpin", unpin_slowly)
+    waited, gone = [], pdxfer.Decode(pool_on("cpu"))
+    async with pdxfer.Decode(pool_on("cpu")) as decode, pdxfer.Prefill(pool_on("cuda")) as prefill:
+        await asyncio.gather(prefill.connect(gone.address), prefill.connect(decode.address))
+        await gone.close()
+        await until(unpinning.is_set)
+        async with decode.expect("r", DST_IDS, TOKENS) as incoming:
+            await send_from_a_slow_producer(prefill, decode.address)
+            await incoming.done()
+        may_finish.set()
+    assert waited == [True]
 
 
 @pytest.mark.parametrize("ending", ["abort", "close"])
