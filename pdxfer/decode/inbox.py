@@ -288,6 +288,7 @@ class Inbox:
             )
         for peer in request.sources:
             peer.waiters -= 1
+        request.ending.notify()
         self._changed.notify()
 
 

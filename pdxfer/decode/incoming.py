@@ -1,7 +1,6 @@
 """One request, as decode's caller sees it."""
 
 import time
-from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Self
 
@@ -82,12 +81,12 @@ class Incoming:
     async def layer(self, layer: int, timeout: float | None = None) -> None:
         """Returns once all of a layer is in place. A time-out fails the request."""
         layer = self._board.fabric.pool._check_layer(layer)
-        await self._wait(lambda: self._request.has_landed(layer), f"layer {layer}", timeout)
+        await self._wait(layer, timeout)
         self._in_use = layer, time.monotonic()
 
     async def done(self, timeout: float | None = None) -> None:
         """Returns once every layer, and the result, is in place. A time-out fails the request."""
-        await self._wait(lambda: False, "all its layers", timeout)
+        await self._wait(None, timeout)
 
     async def release(self, timeout: float | None = None) -> None:
         """Aborts the request if it is unfinished, and returns when no writer can touch its blocks.
@@ -117,12 +116,20 @@ class Incoming:
         if in_use and self._board.trace:
             self._board.trace.add(self.request_id, "compute", *in_use, time.monotonic())
 
-    async def _wait(self, arrived: Callable[[], bool], what: str, timeout: float | None) -> None:
+    async def _wait(self, layer: int | None, timeout: float | None) -> None:
+        """For a layer, or with None for the end."""
         self._trace_use()
         board, request = self._board, self._request
         timeout = board.options.patience(timeout)
-        if not await request.changed.wait(lambda: request.ended or arrived(), timeout):
+        if layer is None:
+            waiting = request.ending.wait(lambda: request.ended, timeout)
+        else:
+            waiting = request.changed.wait(
+                lambda: request.ended or request.has_landed(layer), timeout
+            )
+        if not await waiting:
             with board.lock:
+                what = "all its layers" if layer is None else f"layer {layer}"
                 late = f"Request {request.id!r} lacks {what} after {timeout:g} s"
                 board.inbox.fail(request, Timeout(f"{late}: {request.awaited()}."))
         if request.error:

@@ -24,6 +24,8 @@ class Leg:
 class Request:
     def __init__(self, request_id: str, changed: Signal) -> None:
         self.id, self.changed = request_id, changed
+        self.ending = changed.sibling()
+        """For those who wait only for the end, whom each step would wake in vain."""
         self.tokens: int | None = None
         self.metadata: bytes | None = None
         self.senders: list[Leg] = []
