@@ -1,11 +1,16 @@
 """The prefix index. csrc/index/prefix_index.h describes each call. Keys are joined digests."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
 _Ids = NDArray[np.int64]
 
 MOST_MEMBERS: int
+
+def pack_tokens(ids: Sequence[int], /) -> bytes:
+    """As little-endian uint32. Raises TypeError unless all are plain ints that fit."""
 
 def chain_keys(seed: bytes, tokens: bytes, page_bytes: int, /) -> list[bytes]:
     """For each whole page, the SHA-256 of the key before it (at first `seed`) and the page."""

@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 
 #include <algorithm>
 #include <memory>
@@ -58,6 +59,11 @@ auto ids_from(Call call) {
   Ids* kept = ids.release();
   nb::capsule owner(kept, [](void* p) noexcept { delete static_cast<Ids*>(p); });
   return nb::ndarray<nb::numpy, int64_t>(kept->data(), {kept->size()}, owner);
+}
+
+nb::bytes pack_tokens(const std::vector<uint32_t>& ids) {
+  static_assert(std::endian::native == std::endian::little);
+  return nb::bytes(ids.data(), ids.size() * sizeof(uint32_t));
 }
 
 nb::list chain_keys(const nb::bytes& seed, const nb::bytes& tokens, size_t page_bytes) {
@@ -141,6 +147,7 @@ void bind_index(nb::module_& module) {
 }  // namespace pdxfer
 
 NB_MODULE(_index, module) {
+  module.def("pack_tokens", pdxfer::pack_tokens, nanobind::arg().noconvert());
   module.def("chain_keys", pdxfer::chain_keys);
   pdxfer::bind_index(module);
 }

@@ -1,6 +1,6 @@
 """The key of each page of a prompt: SGLang's chained SHA-256."""
 
-import array
+import contextlib
 import hashlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from pdxfer._index import chain_keys
+from pdxfer._index import chain_keys, pack_tokens
 from pdxfer.cache.parsing import whole_number
 from pdxfer.errors import InvalidArgument
 
@@ -44,9 +44,10 @@ def page_keys(
 
 def _packed(token_ids: TokenIds) -> bytes:
     """As little-endian uint32."""
+    if isinstance(token_ids, list | tuple):
+        with contextlib.suppress(TypeError):
+            return pack_tokens(token_ids)  # many times as fast as NumPy
     try:
-        if isinstance(token_ids, list | tuple):  # four times as fast as NumPy
-            return np.asarray(array.array("I", token_ids)).astype("<u4", copy=False).tobytes()
         ids = np.asarray(token_ids.cpu() if torch.is_tensor(token_ids) else token_ids)
         if ids.ndim == 1 and (ids.dtype.kind in "iu" or not ids.size):
             packed = ids.astype("<u4")
