@@ -80,6 +80,7 @@ class DistractedPrefill(PrefillRank):
             os.kill(os.getpid(), signal.SIGSTOP)
             time.sleep(0.5)
             await self.offer("r", SMALL, to)
+            self.give("r", self.pool.layers)
             time.sleep(0.3)
 
 
