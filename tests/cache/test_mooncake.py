@@ -81,8 +81,18 @@ if not ISOLATED:
         isolate = ["unshare", "--map-root-user", "--net", "sh", "-c", loopback, "sh"]
         if subprocess.run([*isolate, "true"]).returncode:
             pytest.skip("this machine does not allow a network namespace")
+        load = [*isolate, sys.executable, "-c", "import mooncake.store"]
+        complaint = subprocess.run(load, capture_output=True, text=True).stderr
+        if "cannot open shared object file" in complaint:
+            pytest.skip(f"Mooncake lacks a system library: {complaint.splitlines()[-1]}")
         command = [*isolate, sys.executable, "-m", "pytest", "-q", "-pno:cacheprovider", __file__]
         subprocess.run(command, env=os.environ | {"PDXFER_TEST_NAMESPACE": "1"}, check=True)
+
+
+def test_a_client_that_does_not_load_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mooncake.store", None)
+    with pytest.raises(pdxfer.Unsupported, match=r"mooncake\.store.*extra 'mooncake'.*libibverbs"):
+        open_storage("mooncake://127.0.0.1:1")
 
 
 @pytest.fixture(scope="module")

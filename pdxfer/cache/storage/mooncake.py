@@ -48,7 +48,8 @@ class MooncakeStorage(Storage):
             import mooncake.store
         except ImportError as error:
             raise Unsupported(
-                f"mooncake:// needs Mooncake's client, which pdxfer's extra 'mooncake' has: {error}"
+                f"Mooncake's client did not load: {error}. Install pdxfer's extra 'mooncake', "
+                "and the system libraries libibverbs, libcurl and libnuma."
             ) from error
         self._api = mooncake.store
         self._groups = url._flag("groups", False)
