@@ -12,7 +12,7 @@ demo: build
 # Many tests wait on a paused or silent peer, so even two cores have room for three at once.
 test: export PYTHONDONTWRITEBYTECODE =
 test: lint
-	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: build
 	$(BIN)/ruff check .

@@ -10,6 +10,16 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 gc.set_threshold(100_000)
 
 
+def pytest_collection_modifyitems(items):
+    """Tests with a longer timeout start first, so that none runs alone at the end."""
+
+    def timeout(item):
+        mark = item.get_closest_marker("timeout")
+        return mark.args[0] if mark else 0
+
+    items.sort(key=timeout, reverse=True)
+
+
 @pytest.fixture(params=LANES)
 def lane(request):
     """The options that force each lane in turn, on one host and over TCP."""

@@ -33,7 +33,9 @@ def compile_all(folder, sources, flags):
     def compile_one(source):
         built = OUT / folder / f"{source.parent.name}-{source.stem}.o"
         if not built.exists() or built.stat().st_mtime < max(source.stat().st_mtime, newest_header):
-            subprocess.run([CXX, *FLAGS, *flags, "-c", source, "-o", built], check=True)
+            partial = built.with_suffix(f".{os.getpid()}")  # another worker may build it too
+            subprocess.run([CXX, *FLAGS, *flags, "-c", source, "-o", partial], check=True)
+            partial.replace(built)
         return built
 
     with ThreadPoolExecutor(os.cpu_count()) as threads:
