@@ -36,6 +36,6 @@ $(VENV)/.built: $(VENV)/.installed setup.py $(NATIVE)
 	touch $@
 
 clean:
-	rm -rf build dist *.egg-info pdxfer/*.so pdxfer/*/*.so $(VENV)
+	rm -rf build dist *.egg-info $(shell find pdxfer -name "*.so") $(VENV)
 
 include make/*.mk

@@ -147,10 +147,10 @@ setup(
         module("_native", files("*.cpp", "cpu/*.cpp")),
         module("_index", files("index/*.cpp")),
         module(
-            "transport._ucx",
+            "transport.data._ucx",
             files("ucx/*.cpp", "transfer/*.cpp"),
             flags=("-isystem", str(UCX / "include")),
-            # No rpath: transport/library.py chooses a UCX and loads it first.
+            # No rpath: transport/data/loader.py chooses a UCX and loads it first.
             library_dirs=[str(UCX / "lib")],
             libraries=["ucp", "ucs"],
         ),

@@ -3,8 +3,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "block_claims.h"
 #include "cpu/cpu_executor.h"
-#include "ledger.h"
 #include "mapping.h"
 #include "python_plan.h"
 #include "relay_executor.h"
@@ -129,26 +129,30 @@ std::optional<int64_t> first_outside(const HostIds& ids, int64_t blocks) {
   return std::nullopt;
 }
 
-std::span<const int64_t> in_range(const Ledger& ledger, const HostIds& ids) {
+std::span<const int64_t> in_range(const BlockClaims& ledger, const HostIds& ids) {
   if (first_outside(ids, ledger.size())) throw std::out_of_range("a block id is outside the pool");
   return as_span(ids);
 }
 
 // These keep the GIL, which is the ledger's lock.
-void bind_ledger(nb::module_& module) {
-  nb::class_<Ledger>(module, "Ledger")
+void bind_block_claims(nb::module_& module) {
+  nb::class_<BlockClaims>(module, "BlockClaims")
       .def(nb::init<int64_t>())
-      .def_prop_ro("free", &Ledger::free)
+      .def_prop_ro("free", &BlockClaims::free)
       .def("take",
-           [](Ledger& self, size_t count, Ledger::Claim claim) -> nb::object {
+           [](BlockClaims& self, size_t count, BlockClaims::Claim claim) -> nb::object {
              if (count > size_t(self.free())) return nb::none();
              std::vector<int64_t> ids(count);
              self.take(ids, claim);
              return to_numpy(std::move(ids), {count}).cast();
            })
-      .def("add", [](Ledger& self, const HostIds& ids,
-                     Ledger::Claim claim) { return self.add(in_range(self, ids), claim); })
-      .def("remove", [](Ledger& self, const HostIds& ids, Ledger::Claim claim) {
+      .def("add", [](BlockClaims& self, const HostIds& ids,
+                     BlockClaims::Claim claim) { return self.add(in_range(self, ids), claim); })
+      .def("add_reader",
+           [](BlockClaims& self, const HostIds& ids) { self.add_reader(in_range(self, ids)); })
+      .def("remove_reader",
+           [](BlockClaims& self, const HostIds& ids) { self.remove_reader(in_range(self, ids)); })
+      .def("remove", [](BlockClaims& self, const HostIds& ids, BlockClaims::Claim claim) {
         return self.remove(in_range(self, ids), claim);
       });
 }
@@ -161,7 +165,7 @@ NB_MODULE(_native, module) {
   nanobind::set_leak_warnings(false);
   pdxfer::bind_plan(module);
   pdxfer::bind_executors(module);
-  pdxfer::bind_ledger(module);
+  pdxfer::bind_block_claims(module);
   module.def("first_outside", pdxfer::first_outside);
   module.def("map_memory", pdxfer::map_memory);
 }

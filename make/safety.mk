@@ -4,10 +4,10 @@ SEED ?= $(shell date +%s)
 .PHONY: soak detection fuzz rdma-check
 
 soak: build
-	PYTHONPATH=tests $(BIN)/python -m safety.soak $(ARGS)
+	PYTHONPATH=tests:tests/support $(BIN)/python -m safety.soak $(ARGS)
 
 detection: build
-	PYTHONPATH=tests $(BIN)/python -m safety.detection
+	PYTHONPATH=tests:tests/support $(BIN)/python -m safety.detection
 
 fuzz: build
 	PDXFER_FUZZ_SEED=$(SEED) PDXFER_FUZZ_ROUNDS=200000 PDXFER_FUZZ_EXAMPLES=300 $(BIN)/pytest -s \

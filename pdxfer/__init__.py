@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 
 from pdxfer.cache.host.budget import HostBudget
 from pdxfer.cache.host.pool import HostPool
+from pdxfer.cache.layout.shard import Shard
+from pdxfer.cache.layout.spec import KVSpec, LayerSpec, TensorSpec
 from pdxfer.cache.pool import KVPool
-from pdxfer.cache.shard import Shard
-from pdxfer.cache.spec import KVSpec, LayerSpec, TensorSpec
-from pdxfer.cache.tiered import Load, Pending, TieredCache
+from pdxfer.cache.tiered import Load, TieredCache
 from pdxfer.errors import (
     Aborted,
     AddressUnavailable,
@@ -34,26 +34,25 @@ from pdxfer.errors import (
     TransportError,
     Unsupported,
 )
+from pdxfer.waiting import Pending, blocking
 
 # The roles load UCX, of which a process can have only one. A program that wants only the cache or
 # the kernels may have its own, so they are imported on use.
 if TYPE_CHECKING:
+    from pdxfer.decode.api import Decode
     from pdxfer.decode.incoming import Incoming
     from pdxfer.decode.offer import Offer
-    from pdxfer.decode.role import Decode
+    from pdxfer.prefill.api import Prefill
     from pdxfer.prefill.outgoing import Outgoing
-    from pdxfer.prefill.role import Prefill
-    from pdxfer.transport.facade import blocking
     from pdxfer.transport.stats import TransferStats
 else:
     _ON_USE = {
         "Incoming": "pdxfer.decode.incoming",
         "Offer": "pdxfer.decode.offer",
-        "Decode": "pdxfer.decode.role",
+        "Decode": "pdxfer.decode.api",
         "Outgoing": "pdxfer.prefill.outgoing",
-        "Prefill": "pdxfer.prefill.role",
+        "Prefill": "pdxfer.prefill.api",
         "TransferStats": "pdxfer.transport.stats",
-        "blocking": "pdxfer.transport.facade",
     }
 
     def __getattr__(name: str) -> object:

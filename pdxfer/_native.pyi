@@ -1,4 +1,4 @@
-"""Plans, the CPU executor and the block ledger."""
+"""Plans, the CPU executor and the claims on blocks."""
 
 import numpy as np
 import torch
@@ -62,7 +62,7 @@ def map_memory(fd: int, size: int, fresh: bool, /) -> NDArray[np.uint8]:
 def first_outside(ids: NDArray[np.int64], blocks: int, /) -> int | None:
     """The first id that a pool of `blocks` does not have."""
 
-class Ledger:
+class BlockClaims:
     """The claims on each block, a bit for each. Every call is atomic."""
 
     def __init__(self, blocks: int, /) -> None: ...
@@ -76,3 +76,8 @@ class Ledger:
 
     def remove(self, ids: NDArray[np.int64], claim: int, /) -> int:
         """Returns -1, or a block that lacks the claim, and then changes nothing."""
+
+    def add_reader(self, ids: NDArray[np.int64], /) -> None:
+        """Counts one more reader of each block. A block that has a reader is not free."""
+
+    def remove_reader(self, ids: NDArray[np.int64], /) -> None: ...

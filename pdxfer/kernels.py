@@ -13,9 +13,17 @@ import numpy as np
 import torch
 
 from pdxfer._native import CopyPlan
-from pdxfer.cache.copier import Copier
-from pdxfer.cache.parsing import whole_number
-from pdxfer.cache.planner import BlockIds, Ids, Pairing, View, as_ids, check_distinct, used_ids
+from pdxfer.cache.layout.planner import (
+    BlockIds,
+    Ids,
+    Pairing,
+    View,
+    as_ids,
+    check_distinct,
+    used_ids,
+)
+from pdxfer.cache.memory.copier import Copier
+from pdxfer.checks import whole_number
 from pdxfer.errors import InvalidArgument, InvalidBlocks, Unsupported
 
 __all__ = ["BlockCopy"]

@@ -6,7 +6,7 @@ set -euo pipefail
 python=$1
 shift
 
-if ! "$python" -c 'from pdxfer.transport import library; exit(not library.load().has_verbs)'; then
+if ! "$python" -c 'from pdxfer.transport.data import loader; exit(not loader.load().has_verbs)'; then
   export PDXFER_UCX=${XDG_CACHE_HOME:-$HOME/.cache}/pdxfer/ucx-verbs
   if [ ! -e "$PDXFER_UCX/lib/ucx/libuct_ib.so.0" ]; then
     if ! conda=$(command -v micromamba || command -v mamba || command -v conda); then

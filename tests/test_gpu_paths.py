@@ -8,10 +8,10 @@ import threading
 import pytest
 import torch
 
-from pdxfer.cache.gpu import cards
-from pdxfer.cache.memory import HostMemory
-from pdxfer.transport import _ucx, fabric, gpu, library
-from pdxfer.transport.lifeline import Lifeline
+from pdxfer.cache.memory.gpu import cards
+from pdxfer.cache.memory.host_memory import HostMemory
+from pdxfer.transport.data import _ucx, contexts, gpu, loader
+from pdxfer.transport.data.local_socket import LocalSocket
 
 SWITCH = "pci0000:16/0000:16:01.0/0000:17:00.0"
 # A made-up machine: each device's place in the PCI tree, and its NUMA node.
@@ -61,12 +61,14 @@ def test_nearest_cards(sysfs, bus_id, active, wanted):
     [(None, "mlx5_0:1,mlx5_1:1", "2"), (["mlx5_3:1"], "mlx5_3:1", "1")],
 )
 def test_ucx_gets_the_nearest_cards_or_the_named_ones(sysfs, monkeypatch, named, devices, rails):
-    monkeypatch.setattr(library.Library, "has_verbs", True)
-    monkeypatch.setattr(fabric, "rdma_ports", lambda: PORTS)
+    monkeypatch.setattr(loader.Library, "has_verbs", True)
+    monkeypatch.setattr(contexts, "rdma_ports", lambda: PORTS)
     monkeypatch.setattr(
-        fabric, "cards_of_gpu", lambda _, ports: cards.nearest("0000:1B:00.0", ports, sysfs)
+        contexts, "cards_of_gpu", lambda _, ports: cards.nearest("0000:1B:00.0", ports, sysfs)
     )
-    settings = fabric._settings(fabric.Path("rdma", "eth0", False), named, torch.device("cuda", 0))
+    settings = contexts._settings(
+        contexts.UcxPath("rdma", "eth0", False), named, torch.device("cuda", 0)
+    )
     assert (settings["NET_DEVICES"], settings["MAX_RMA_RAILS"]) == (devices, rails)
     assert "cuda" not in settings["TLS"].split(",")
 
@@ -94,7 +96,7 @@ def test_a_gpu_writer_has_stopped_once_it_says_so_or_is_gone(in_order):
         )
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         with subprocess.Popen([sys.executable, "-c", script], **pipes) as writer:
-            lifeline = Lifeline(listener.accept()[0])
+            lifeline = LocalSocket(listener.accept()[0])
             writer.stdout.readline()
             warden = threading.Thread(target=lifeline.wait_for_end, args=(True,), daemon=True)
             warden.start()

@@ -1,7 +1,7 @@
 // Executes plans whose two sides are in host memory.
 #pragma once
 
-#include "cpu/crew.h"
+#include "cpu/copy_threads.h"
 #include "cpu/simd.h"
 
 namespace pdxfer {
@@ -20,7 +20,7 @@ class CpuExecutor final : public Executor {
   void copy(const CopyPlan& plan, Reuse reuse) const;
 
   CopyRuns copy_runs_;
-  Crew crew_;
+  CopyThreads crew_;
   std::atomic<Ticket> tickets_ = 0;
 };
 

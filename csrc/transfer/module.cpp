@@ -1,4 +1,4 @@
-// pdxfer.transport._ucx: UCX and the transfer engine. See _ucx.pyi.
+// pdxfer.transport.data._ucx: UCX and the transfer engine. See _ucx.pyi.
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>

@@ -1,10 +1,10 @@
-"""A pool's record of its blocks: free, allocated, held for a request's writes, or quarantined."""
+"""A pool's record of its blocks: free, allocated, held by writers or readers, or quarantined."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
-from pdxfer._native import Ledger
-from pdxfer.cache.planner import Ids, check_distinct, check_in_pool
+from pdxfer._native import BlockClaims
+from pdxfer.cache.layout.planner import Ids, check_distinct, check_in_pool
 from pdxfer.errors import BlocksInUse, InvalidBlocks, OutOfBlocks
 
 _ALLOCATED = 1
@@ -20,20 +20,20 @@ class Blocks:
     def __init__(self, table_blocks: Mapping[str, int]) -> None:
         self._claims = {table: _ALLOCATED << (1 + at) for at, table in enumerate(table_blocks)}
         self.total = min(table_blocks.values())
-        self._ledger = Ledger(max(table_blocks.values()))
+        self._claims_by_block = BlockClaims(max(table_blocks.values()))
         # `alloc` gives ids that are good in every table, so the rest count as taken for ever.
-        everything = self.alloc(self._ledger.free)
-        self._ledger.remove(everything[: self.total], _ALLOCATED)
+        everything = self.alloc(self._claims_by_block.free)
+        self._claims_by_block.remove(everything[: self.total], _ALLOCATED)
         self._lock = threading.Lock()
         self.quarantined = 0
         self.on_free: set[Callable[[], None]] = set()
 
     @property
     def free_count(self) -> int:
-        return self._ledger.free
+        return self._claims_by_block.free
 
     def try_alloc(self, count: int) -> Ids | None:
-        return self._ledger.take(count, _ALLOCATED) if count <= self.free_count else None
+        return self._claims_by_block.take(count, _ALLOCATED) if count <= self.free_count else None
 
     def alloc(self, count: int) -> Ids:
         ids = self.try_alloc(count)
@@ -45,7 +45,7 @@ class Blocks:
 
     def free(self, ids: Ids) -> None:
         check_in_pool(ids, self.total)
-        if (block := self._ledger.remove(ids, _ALLOCATED)) >= 0:
+        if (block := self._claims_by_block.remove(ids, _ALLOCATED)) >= 0:
             check_distinct(ids)
             raise InvalidBlocks(f"Block {block} cannot be freed, because it is not allocated.")
         self._announce()
@@ -54,7 +54,7 @@ class Blocks:
         """Reserves blocks, by table, for one request to write. The ids must be in the pool."""
         hold = Hold(self)
         for table, ids in written.items():
-            if (block := self._ledger.add(ids, self._claims[table])) >= 0:
+            if (block := self._claims_by_block.add(ids, self._claims[table])) >= 0:
                 hold.lift()
                 check_distinct(ids)
                 raise BlocksInUse(
@@ -62,6 +62,13 @@ class Blocks:
                     "Wait until its release() has returned."
                 )
             hold.ids[table] = ids
+        return hold
+
+    def hold_for_reading(self, ids: Iterable[Ids] = ()) -> "ReadHold":
+        """Keeps blocks from `alloc` while something reads them. The ids must be in the pool."""
+        hold = ReadHold(self)
+        for some in ids:
+            hold.add(some)
         return hold
 
     def _announce(self) -> None:
@@ -88,5 +95,28 @@ class Hold:
         self.quarantine(False)
         while self.ids:
             table, ids = self.ids.popitem()
-            self._blocks._ledger.remove(ids, self._blocks._claims[table])
+            self._blocks._claims_by_block.remove(ids, self._blocks._claims[table])
+        self._blocks._announce()
+
+
+class ReadHold:
+    """Blocks that something reads. `alloc` passes them by, even after their owner has freed them.
+
+    A block may have many readers, and a writer beside them: a caller may offer a request first,
+    and then fill its blocks from the cache.
+    """
+
+    def __init__(self, blocks: Blocks) -> None:
+        self._blocks = blocks
+        self._ids: list[Ids] = []
+
+    def add(self, ids: Ids) -> None:
+        """Holds more blocks. The caller must not change `ids` afterwards."""
+        self._blocks._claims_by_block.add_reader(ids)
+        self._ids.append(ids)
+
+    def lift(self) -> None:
+        """May be called twice."""
+        while self._ids:
+            self._blocks._claims_by_block.remove_reader(self._ids.pop())
         self._blocks._announce()

@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Mapping, Sequence, Sized
+from dataclasses import dataclass
 
 import torch
 
 from pdxfer.cache.blocks import Blocks
-from pdxfer.cache.memory import HostMemory
-from pdxfer.cache.parsing import whole_number
-from pdxfer.cache.planner import BlockIds, View, as_ids
-from pdxfer.cache.shard import Shard
-from pdxfer.cache.spec import KVSpec, TensorSpec
+from pdxfer.cache.layout.planner import BlockIds, View, as_ids
+from pdxfer.cache.layout.shard import Shard
+from pdxfer.cache.layout.spec import KVSpec, TensorSpec
+from pdxfer.cache.memory.host_memory import HostMemory
+from pdxfer.checks import whole_number
 from pdxfer.errors import InvalidArgument, InvalidLayer, OutOfMemory, Unsupported
 
 MAX_BLOCKS = 1 << 28
@@ -18,6 +19,20 @@ _TENSOR_ALIGNMENT = 4096
 _AXIS_NAMES = {"B": "blocks", "H": "heads", "N": "tokens", "D": "dim"}
 
 Layer = Mapping[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class PoolMemory:
+    """All that the roles, the cache and the adapters need of a pool, and that users do not."""
+
+    views: dict[int, dict[str, View]]
+    """Where each tensor is, by layer and name."""
+    table_blocks: dict[str, int]
+    """How many blocks each block table has."""
+    blocks: Blocks
+    """The record of which blocks are allocated or held."""
+    shared: HostMemory | None
+    """The one buffer behind all the tensors, if the pool allocated it on the CPU."""
 
 
 class KVPool:
@@ -47,11 +62,13 @@ class KVPool:
                 nbytes = math.prod(shape) * tensor.torch_dtype.itemsize
                 places.append((layer, tensor, shape, slice(size, size + nbytes)))
                 size += nbytes + -nbytes % _TENSOR_ALIGNMENT
-        buffer = self._allocate(size, _usable_device(device))
+        device = _usable_device(device)
+        shared = HostMemory.allocate(size, "pool") if device.type == "cpu" else None
+        buffer = shared.bytes if shared else _allocate_on_gpu(size, device)
         tensors: dict[int, dict[str, torch.Tensor]] = {layer: {} for layer in self.layers}
         for layer, tensor, shape, where in places:
             tensors[layer][tensor.name] = buffer[where].view(tensor.torch_dtype).view(shape)
-        self._adopt(list(tensors.values()))
+        self._adopt(list(tensors.values()), shared)
 
     @classmethod
     def wrap(cls, spec: KVSpec, layers: Sequence[Layer], shard: Shard | None = None) -> "KVPool":
@@ -60,51 +77,36 @@ class KVPool:
             raise InvalidArgument(f"layers is a {type(layers).__name__}, and must be a list.")
         pool = cls.__new__(cls)
         pool._place(spec, shard)
-        pool._adopt(layers)
+        pool._adopt(layers, None)
         return pool
 
     def layer(self, layer: int) -> dict[str, torch.Tensor]:
         """The tensors of one of `layers`, by name."""
-        return dict(self._tensors[self._check_layer(layer)])
+        return dict(self._tensors[check_layer(layer, self.layers)])
 
     @property
     def free_blocks(self) -> int:
-        return self._blocks.free_count
+        return self._memory.blocks.free_count
 
     @property
     def quarantined_blocks(self) -> int:
         """Blocks of failed requests that a writer may still touch."""
-        return self._blocks.quarantined
+        return self._memory.blocks.quarantined
 
     def alloc(self, count: int) -> list[int]:
         """Takes `count` free blocks, or raises OutOfBlocks."""
-        ids: list[int] = self._blocks.alloc(whole_number("count", count, 0)).tolist()
+        ids: list[int] = self._memory.blocks.alloc(whole_number("count", count, 0)).tolist()
         return ids
 
     def free(self, block_ids: BlockIds) -> None:
         """Gives blocks back. One that a request still holds becomes free when that lets go."""
-        self._blocks.free(as_ids(block_ids))
-
-    def _check_layer(self, layer: int) -> int:
-        return check_layer(layer, self.layers)
+        self._memory.blocks.free(as_ids(block_ids))
 
     def _place(self, spec: KVSpec, shard: Shard | None) -> None:
         if not isinstance(spec, KVSpec) or not isinstance(shard, Shard | None):
             raise InvalidArgument(f"A pool needs a KVSpec and a Shard, not {spec!r} and {shard!r}.")
         self.spec, self.shard = spec, shard or Shard()
         self.layers = self.shard.layers_of(spec)
-        self._memory: HostMemory | None = None
-
-    def _allocate(self, size: int, device: torch.device) -> torch.Tensor:
-        if device.type == "cpu":
-            self._memory = HostMemory.allocate(size, "pool")
-            return self._memory.bytes
-        try:
-            return torch.zeros(size, dtype=torch.uint8, device=device)
-        except torch.OutOfMemoryError as error:
-            raise OutOfMemory(
-                f"The pool cannot have {size:,} bytes on {device}: {error}"
-            ) from error
 
     def _axes(self, tensor: TensorSpec) -> str:
         axes = "BNH" if self.spec.layout == "NHD" else "BHN"
@@ -115,15 +117,14 @@ class KVPool:
         sizes = {"B": blocks, "H": heads, "N": self.spec.block_size, "D": tensor.width or 1}
         return tuple(sizes[axis] for axis in self._axes(tensor))
 
-    def _adopt(self, layers: Sequence[Layer]) -> None:
+    def _adopt(self, layers: Sequence[Layer], shared: HostMemory | None) -> None:
         if len(layers) != len(self.layers):
             raise InvalidArgument(
                 f"This rank holds {len(self.layers)} layers, and {len(layers)} were given."
             )
         self._tensors: dict[int, dict[str, torch.Tensor]] = {}
-        self._views: dict[int, dict[str, View]] = {}
-        # How many blocks each table's layers have.
-        self._table_blocks: dict[str, int] = {}
+        views: dict[int, dict[str, View]] = {}
+        table_blocks: dict[str, int] = {}
         for layer, given in zip(self.layers, layers, strict=True):
             wanted = self.spec.layer(layer)
             names = [tensor.name for tensor in wanted.tensors]
@@ -131,13 +132,9 @@ class KVPool:
                 found = list(given) if isinstance(given, Mapping) else type(given).__name__
                 raise InvalidArgument(f"Layer {layer} needs a dict of {names}, and has {found}.")
             self._tensors[layer] = {name: given[name] for name in names}
-            self._views[layer] = {
-                t.name: self._view(layer, t, given[t.name]) for t in wanted.tensors
-            }
-            for name, view in self._views[layer].items():
-                if view.blocks != (
-                    blocks := self._table_blocks.setdefault(wanted.table, view.blocks)
-                ):
+            views[layer] = {t.name: self._view(layer, t, given[t.name]) for t in wanted.tensors}
+            for name, view in views[layer].items():
+                if view.blocks != (blocks := table_blocks.setdefault(wanted.table, view.blocks)):
                     raise InvalidArgument(
                         f"Layer {layer}'s {name} has {view.blocks} blocks, and the tensors before "
                         f"it in the same block table have {blocks}."
@@ -149,8 +146,8 @@ class KVPool:
         if self.device.type == "cuda":
             # Peers write on other streams, and must not race with the zeroing of new tensors.
             torch.cuda.current_stream(self.device).synchronize()
-        self.blocks = min(self._table_blocks.values())
-        self._blocks = Blocks(self._table_blocks)
+        self.blocks = min(table_blocks.values())
+        self._memory = PoolMemory(views, table_blocks, Blocks(table_blocks), shared)
 
     def _view(self, layer: int, wanted: TensorSpec, tensor: torch.Tensor) -> View:
         name, axes = f"Layer {layer}'s {wanted.name}", self._axes(wanted)
@@ -171,6 +168,17 @@ class KVPool:
                 "overlap, as those of an expanded tensor do."
             )
         return view
+
+
+def memory_of(pool: KVPool) -> PoolMemory:
+    return pool._memory
+
+
+def _allocate_on_gpu(size: int, device: torch.device) -> torch.Tensor:
+    try:
+        return torch.zeros(size, dtype=torch.uint8, device=device)
+    except torch.OutOfMemoryError as error:
+        raise OutOfMemory(f"The pool cannot have {size:,} bytes on {device}: {error}") from error
 
 
 def check_layer(layer: int, layers: range) -> int:

@@ -28,7 +28,7 @@ _RUN_MODULE = (
 M = TypeVar("M", bound=BaseModel)
 
 
-class Line:
+class MessagePipe:
     """One end of the connection between a parent and a child."""
 
     def __init__(self, connection: Connection) -> None:
@@ -48,7 +48,7 @@ class Line:
         self.connection.send_bytes(to_json([name, content]))
 
 
-class Child(Line):
+class Child(MessagePipe):
     """Runs a module that calls `serve`. Leaving `with` ends it: at once, after an exception."""
 
     def __init__(self, name: str, module: str) -> None:
@@ -106,7 +106,7 @@ def set_up_logging(level: int) -> None:
     logging.getLogger("pdxfer").setLevel(level)
 
 
-def serve(work: Callable[[Line], None]) -> None:
+def serve(work: Callable[[MessagePipe], None]) -> None:
     """A child's main program. `work` is ended by an EOFError from `receive`."""
 
     def end_with_parent() -> None:
@@ -117,7 +117,7 @@ def serve(work: Callable[[Line], None]) -> None:
     descriptor, log_level = map(int, sys.argv[1:])
     set_up_logging(log_level)
     atexit.register(gc.freeze)
-    parent = Line(Connection(descriptor))
+    parent = MessagePipe(Connection(descriptor))
     with contextlib.suppress(EOFError, ConnectionError):
         try:
             work(parent)

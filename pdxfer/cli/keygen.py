@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from pdxfer.cache.parsing import user_path
+from pdxfer.checks import user_path
 from pdxfer.errors import InvalidArgument
 
 
@@ -16,7 +16,9 @@ def keygen(
     ] = None,
 ) -> None:
     """Make a key for prefill and decode to share."""
-    from pdxfer.transport.keys import generate_key  # loads UCX, which other commands do without
+    from pdxfer.transport.control.auth import (
+        generate_key,  # loads UCX, which other commands do without
+    )
 
     if file is None:
         return print(generate_key())

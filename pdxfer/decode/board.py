@@ -6,20 +6,20 @@ import logging
 import threading
 import time
 
-from pdxfer.cache.pool import KVPool
-from pdxfer.decode.inbox import Inbox
+from pdxfer.cache.pool import KVPool, memory_of
 from pdxfer.decode.link import ReceiveLink
+from pdxfer.decode.protocol import DecodeProtocol
 from pdxfer.decode.request import Leg, PrefillPeer, Request
 from pdxfer.errors import ChecksumMismatch, PdxferError
-from pdxfer.transport import _ucx
-from pdxfer.transport.fabric import ucx_errors
-from pdxfer.transport.messages import Message, Ready
+from pdxfer.transport.data import _ucx
+from pdxfer.transport.data.contexts import ucx_errors
 from pdxfer.transport.options import Options
-from pdxfer.transport.peer import Terms
-from pdxfer.transport.states import Step
+from pdxfer.transport.peer import Negotiated
+from pdxfer.transport.peers import Peers
 from pdxfer.transport.stats import Tally
-from pdxfer.transport.switchboard import Switchboard
 from pdxfer.transport.trace import Trace
+from pdxfer.transport.wire.messages import Message, Ready
+from pdxfer.transport.wire.states import Step
 
 log = logging.getLogger(__name__)
 
@@ -27,24 +27,24 @@ log = logging.getLogger(__name__)
 _CLOSE_SECONDS = 2.0
 
 
-class DecodeBoard(Switchboard[ReceiveLink, Leg]):
+class DecodeBoard(Peers[ReceiveLink, Leg]):
     role = "decode"
 
     def __init__(self, pool: KVPool, options: Options, max_pending: int) -> None:
         super().__init__(pool, options)
-        self.inbox = Inbox(self.rank, self.changed, options.timeout, max_pending)
+        self.inbox = DecodeProtocol(self.rank, self.changed, options.timeout, max_pending)
         self.inbox.on_end = functools.partial(_record, self.tally, self.trace)
         self._wardens: set[threading.Thread] = set()
-        pool._blocks.on_free.add(self.inbox.lobby.wake_line)
+        memory_of(pool).blocks.on_free.add(self.inbox.lobby.wake_line)
 
     def shut_down(self) -> None:
         super().shut_down()
-        self.fabric.pool._blocks.on_free.discard(self.inbox.lobby.wake_line)
+        memory_of(self.fabric.pool).blocks.on_free.discard(self.inbox.lobby.wake_line)
         deadline = time.monotonic() + min(_CLOSE_SECONDS, self.options.timeout)
         for warden in tuple(self._wardens):
             warden.join(max(deadline - time.monotonic(), 0))
 
-    def _on_hello(self, peer: PrefillPeer, terms: Terms) -> None:
+    def _on_hello(self, peer: PrefillPeer, terms: Negotiated) -> None:
         if terms.route:
             self._build(
                 peer,

@@ -4,14 +4,15 @@ import time
 from functools import cached_property
 from typing import Any, Self
 
+from pdxfer.cache.pool import check_layer
 from pdxfer.decode.board import DecodeBoard
+from pdxfer.decode.destination import Destination
 from pdxfer.decode.request import Request
-from pdxfer.decode.target import Target
 from pdxfer.errors import Aborted, PdxferError, Quarantined, Timeout
-from pdxfer.transport.facade import blocking
-from pdxfer.transport.packing import unpack_mapping
-from pdxfer.transport.states import SETTLED
 from pdxfer.transport.stats import TransferStats
+from pdxfer.transport.wire.codec import unpack_mapping
+from pdxfer.transport.wire.states import SETTLED
+from pdxfer.waiting import blocking
 
 _POLL = 0.001
 
@@ -19,7 +20,7 @@ _POLL = 0.001
 class Incoming:
     """A request that has blocks. They are its own until `release()`, which `async with` calls."""
 
-    def __init__(self, board: DecodeBoard, request: Request, target: Target) -> None:
+    def __init__(self, board: DecodeBoard, request: Request, target: Destination) -> None:
         self._board, self._request, self._target = board, request, target
         self._in_use: tuple[int, float] | None = None
 
@@ -80,7 +81,7 @@ class Incoming:
 
     async def layer(self, layer: int, timeout: float | None = None) -> None:
         """Returns once all of a layer is in place. A time-out fails the request."""
-        layer = self._board.fabric.pool._check_layer(layer)
+        layer = check_layer(layer, self._board.fabric.pool.layers)
         await self._wait(layer, timeout)
         self._in_use = layer, time.monotonic()
 
@@ -120,7 +121,7 @@ class Incoming:
         """For a layer, or with None for the end."""
         self._trace_use()
         board, request = self._board, self._request
-        timeout = board.options.patience(timeout)
+        timeout = board.options.timeout_or_default(timeout)
         if layer is None:
             waiting = request.ending.wait(lambda: request.ended, timeout)
         else:
@@ -138,7 +139,7 @@ class Incoming:
     async def _release(self, reason: str, timeout: float | None) -> None:
         self._trace_use()
         board, request = self._board, self._request
-        timeout = board.options.patience(timeout)
+        timeout = board.options.timeout_or_default(timeout)
         try:
             if self._target.owned and not request.released:
                 await self._outlast_readers()
@@ -156,7 +157,7 @@ class Incoming:
     async def _outlast_readers(self) -> None:
         """The next request may be written into the blocks at once, and not on this stream."""
         copier = self._board.fabric.copier
-        if mark := copier.mark():
+        if mark := copier.record_event():
             try:
                 while not await self._request.changed.wait(lambda: copier.has_passed(mark), _POLL):
                     pass

@@ -4,24 +4,25 @@ import contextlib
 
 import numpy as np
 
-from pdxfer.decode.target import Target
+from pdxfer.cache.pool import memory_of
+from pdxfer.decode.destination import Destination
 from pdxfer.errors import ProtocolError
-from pdxfer.transport import _ucx, gpu
-from pdxfer.transport.fabric import RING_SLOTS, SLOT_BYTES, Fabric, Path, Region
-from pdxfer.transport.lifeline import Lifeline
-from pdxfer.transport.messages import Keys, Ready, RemoteRegion, seal
-from pdxfer.transport.peer import Terms
-from pdxfer.transport.pieces import NOWHERE, Staging, link_parts, piece_row
+from pdxfer.transport.data import _ucx, gpu
+from pdxfer.transport.data.contexts import RING_SLOTS, SLOT_BYTES, Region, UcxContexts, UcxPath
+from pdxfer.transport.data.local_socket import LocalSocket
+from pdxfer.transport.data.pieces import NOWHERE, Staging, link_parts, piece_row
+from pdxfer.transport.peer import Negotiated
+from pdxfer.transport.wire.messages import Keys, Ready, RemoteRegion, seal
 
 
 class ReceiveLink:
-    def __init__(self, fabric: Fabric, terms: Terms, interface: str) -> None:
+    def __init__(self, fabric: UcxContexts, terms: Negotiated, interface: str) -> None:
         """It may be slow: the first link on a path registers the pool."""
         self._fabric, self._route = fabric, terms.route
         self._receiver: _ucx.Receiver | None = None
         self.one_sided = True
         self.writer_on_gpu = False
-        self.lifeline: Lifeline | None = None
+        self.lifeline: LocalSocket | None = None
         with contextlib.ExitStack() as held:
             self._ring = Staging(fabric, RING_SLOTS * SLOT_BYTES)
             held.callback(self._ring.close)
@@ -32,11 +33,13 @@ class ReceiveLink:
             token = None
             if terms.rendezvous and terms.transport == "auto":
                 fds = [region.fd for region in regions if region.fd is not None]
-                if reached := Lifeline.reach(terms.rendezvous, fds):
+                if reached := LocalSocket.reach(terms.rendezvous, fds):
                     self.lifeline, token = reached
                     held.callback(self.lifeline.close)
 
-            context, self._connection = fabric.open(Path(terms.transport, interface, bool(token)))
+            context, self._connection = fabric.open(
+                UcxPath(terms.transport, interface, bool(token))
+            )
             held.callback(self._connection.close)
             registrations = [*context.registrations, context.register(regions[-1])]
             held.callback(registrations.clear)
@@ -67,7 +70,7 @@ class ReceiveLink:
                 ring=remote_ring,
                 ring_slots=RING_SLOTS,
                 slot_bytes=SLOT_BYTES,
-                blocks=fabric.pool._table_blocks,
+                blocks=memory_of(fabric.pool).table_blocks,
                 views=np.array(views, "<i8").tobytes(),
                 token=token,
                 sees_process=bool(self.lifeline and self.lifeline.process),
@@ -84,7 +87,7 @@ class ReceiveLink:
         self._receiver = _ucx.Receiver(engine, executor, self._parts, self._ring.memory.address)
         return self._receiver
 
-    def start(self, transfer: int, target: Target) -> _ucx.Grant:
+    def start(self, transfer: int, target: Destination) -> _ucx.Grant:
         assert self._receiver, "grants wait until the peer is connected"
         ids = [target.ids[table] for table in self._route.tables]
         starts = [target.starts[table] for table in self._route.tables]
@@ -101,7 +104,7 @@ class ReceiveLink:
         """The route's destinations, for this engine and for prefill."""
         pool, rows, views = self._fabric.pool, [], list[tuple[int, ...]]()
         for part in self._route.parts:
-            view = pool._views[part.layer][part.tensor.name]
+            view = memory_of(pool).views[part.layer][part.tensor.name]
             dst, shape = view.native(part.heads.start), (len(part.heads), view.row_bytes)
             table = self._route.tables.index(pool.spec.layer(part.layer).table)
             rows.append(piece_row(NOWHERE, dst, shape, part.layer, tables=(0, table)))

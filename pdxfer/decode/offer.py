@@ -3,14 +3,14 @@
 from functools import cached_property
 from typing import Any
 
-from pdxfer.cache.parsing import whole_number
-from pdxfer.cache.planner import BlockTables
+from pdxfer.cache.layout.planner import BlockTables
+from pdxfer.checks import whole_number
 from pdxfer.decode.board import DecodeBoard
+from pdxfer.decode.destination import Destination
 from pdxfer.decode.incoming import Incoming
 from pdxfer.decode.request import Request
-from pdxfer.decode.target import Target
 from pdxfer.errors import Aborted, InvalidState, OutOfBlocks, Rejected
-from pdxfer.transport.packing import unpack_mapping
+from pdxfer.transport.wire.codec import unpack_mapping
 
 
 class Offer:
@@ -50,7 +50,7 @@ class Offer:
         bad argument the offer still stands.
         """
         board, request = self._board, self._request
-        timeout = board.options.patience(timeout)
+        timeout = board.options.timeout_or_default(timeout)
         cached_tokens = whole_number("cached_tokens", cached_tokens, 0, self.tokens)
         with board.lock:
             if self._answered:
@@ -60,7 +60,7 @@ class Offer:
             if block_ids is not None:
                 pool = board.fabric.pool
                 board.inbox.grant(
-                    request, Target(pool, block_ids, self.tokens, cached_tokens, False)
+                    request, Destination(pool, block_ids, self.tokens, cached_tokens, False)
                 )
             self._answered = True
         if block_ids is None:
@@ -76,7 +76,7 @@ class Offer:
 
         def try_to_grant() -> bool:
             if lobby.is_next(request) and (
-                target := Target.allocate(pool, self.tokens, cached_tokens)
+                target := Destination.allocate(pool, self.tokens, cached_tokens)
             ):
                 board.inbox.grant(request, target)
             return bool(request.target or request.ended)

@@ -1,14 +1,14 @@
 """What decode knows of one request."""
 
+from pdxfer.decode.destination import Destination
 from pdxfer.decode.link import ReceiveLink
-from pdxfer.decode.target import Target
 from pdxfer.errors import PdxferError
-from pdxfer.transport import _ucx
+from pdxfer.transport.data import _ucx
 from pdxfer.transport.peer import Peer
-from pdxfer.transport.routes import Gaps, Seat
-from pdxfer.transport.signals import Signal
-from pdxfer.transport.states import SETTLED, State
 from pdxfer.transport.stats import TransferStats, bytes_by_lane
+from pdxfer.transport.wire.routes import MissingRanks, RankPosition
+from pdxfer.transport.wire.states import SETTLED, State
+from pdxfer.waiting import Signal
 
 PrefillPeer = Peer[ReceiveLink, "Leg"]
 
@@ -33,11 +33,11 @@ class Request:
         """Legs of ranks that owe this one nothing. They only pass on failures."""
         self.sources: list[PrefillPeer] = []
         """The peers that were asked for it, if decode is the side that dials."""
-        self.gaps: Gaps | None = None
+        self.gaps: MissingRanks | None = None
         """The senders that are still missing, or None before any offer."""
         self.claimed = False
         """Whether decode's caller knows of it."""
-        self.target: Target | None = None
+        self.target: Destination | None = None
         self.released = False
         self.error: PdxferError | None = None
         self.offered = self.granted = self.finished = self.ended = 0.0
@@ -47,7 +47,7 @@ class Request:
         return self.senders + self.bystanders
 
     @property
-    def seats(self) -> list[Seat]:
+    def seats(self) -> list[RankPosition]:
         return [leg.peer.rank.seat for leg in self.legs]
 
     @property
@@ -82,7 +82,7 @@ class Request:
             for leg in self.senders
             if leg.state not in SETTLED
         ]
-        silent = [str(peer) for peer in self.unheard_sources() if not peer.is_bystander]
+        silent = [str(peer) for peer in self.unheard_sources() if not peer.has_no_data]
         if self.gaps or self.gaps is None:
             missing = ", ".join([*([str(self.gaps)] if self.gaps else []), *silent])
             waits.append(f"nothing has come from {missing or 'any prefill'}")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pdxfer.cache.tiered import TieredCache
 from pdxfer.errors import InvalidState
-from pdxfer.prefill.role import Prefill
+from pdxfer.prefill.api import Prefill
 from pdxfer.transport.role import Role
 from pdxfer.transport.stats import Waits
 

@@ -20,7 +20,7 @@ from sglang.srt.mem_cache.hicache_storage import (
 )
 
 from pdxfer.cache.storage import Buffers, PageFormat, Part, Storage, StorageUrl, open_storage
-from pdxfer.cache.tiered.naming import fingerprint
+from pdxfer.cache.tiered.stored_format import fingerprint
 from pdxfer.errors import InvalidArgument, Unsupported
 
 __all__ = ["PdxferStorage"]

@@ -5,16 +5,16 @@ from typing import Any, Self
 
 import torch
 
-from pdxfer.cache.parsing import whole_number
-from pdxfer.cache.planner import BlockTables, check_distinct, check_in_pool
-from pdxfer.cache.pool import KVPool
-from pdxfer.cache.pretrained.config_file import model_name
-from pdxfer.cache.pretrained.derive import spec_from_config
-from pdxfer.cache.spec import MAX_TOKENS, KVSpec
+from pdxfer.cache.layout.planner import BlockTables, check_distinct, check_in_pool
+from pdxfer.cache.layout.pretrained.config_file import model_name
+from pdxfer.cache.layout.pretrained.derive import spec_from_config
+from pdxfer.cache.layout.spec import MAX_TOKENS, KVSpec
+from pdxfer.cache.layout.tables import ids_by_table
+from pdxfer.cache.pool import KVPool, memory_of
+from pdxfer.checks import whole_number
 from pdxfer.decode.incoming import Incoming
 from pdxfer.errors import InvalidArgument, InvalidBlocks, SpecMismatch, Unsupported
 from pdxfer.prefill.outgoing import Outgoing
-from pdxfer.transport.arguments import ids_by_table
 
 try:
     from transformers import DynamicCache, PreTrainedModel
@@ -152,7 +152,7 @@ class _Blocks:
         self._views = [_token_major(model, pool, layer) for layer in pool.layers]
         self._ids = {}
         for table, ids in ids_by_table(block_ids, pool.spec.tables).items():
-            check_in_pool(ids, pool._table_blocks[table])
+            check_in_pool(ids, memory_of(pool).table_blocks[table])
             check_distinct(ids)
             self._ids[table] = torch.tensor(ids, device=pool.device)
 

@@ -15,7 +15,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from pdxfer.errors import AddressUnavailable, InvalidArgument, Unsupported
-from pdxfer.transport.addresses import Address
+from pdxfer.transport.control.addresses import Address
 
 try:
     import aiohttp

@@ -7,31 +7,31 @@ from io import FileIO
 from pdxfer.cache.pool import KVPool
 from pdxfer.errors import PdxferError, ProtocolError
 from pdxfer.prefill.link import SendLink
-from pdxfer.prefill.outbox import DecodePeer, Leg, Outbox, Request
-from pdxfer.transport import _ucx
-from pdxfer.transport.messages import Keys, Message
+from pdxfer.prefill.protocol import DecodePeer, Leg, PrefillProtocol, Request
+from pdxfer.transport.data import _ucx
 from pdxfer.transport.options import Options
-from pdxfer.transport.peer import Terms
+from pdxfer.transport.peer import Negotiated
+from pdxfer.transport.peers import Peers
 from pdxfer.transport.stats import Tally
-from pdxfer.transport.switchboard import Switchboard
 from pdxfer.transport.trace import Trace
+from pdxfer.transport.wire.messages import Keys, Message
 
 log = logging.getLogger(__name__)
 
 
-class PrefillBoard(Switchboard[SendLink, Leg]):
+class PrefillBoard(Peers[SendLink, Leg]):
     role = "prefill"
 
     def __init__(self, pool: KVPool, options: Options) -> None:
         super().__init__(pool, options)
-        self.outbox = Outbox(self.rank, self.changed, options.timeout)
+        self.outbox = PrefillProtocol(self.rank, self.changed, options.timeout)
         self.outbox.on_end = functools.partial(_record, self.tally, self.trace)
 
-    def _on_hello(self, peer: DecodePeer, terms: Terms) -> None:
+    def _on_hello(self, peer: DecodePeer, terms: Negotiated) -> None:
         self.outbox.on_hello(peer)
 
     def _on_message(self, peer: DecodePeer, message: Message) -> None:
-        if isinstance(message, Keys) and peer.terms and not peer.is_bystander:
+        if isinstance(message, Keys) and peer.terms and not peer.has_no_data:
             self._link(peer, peer.terms, message)
         else:
             self.outbox.on_message(peer, message)
@@ -54,7 +54,7 @@ class PrefillBoard(Switchboard[SendLink, Leg]):
     def _expire(self) -> None:
         self.outbox.expire()
 
-    def _link(self, peer: DecodePeer, terms: Terms, keys: Keys) -> None:
+    def _link(self, peer: DecodePeer, terms: Negotiated, keys: Keys) -> None:
         lifeline, fds = None, list[int]()
         if keys.token is not None:
             if not peer.rendezvous:

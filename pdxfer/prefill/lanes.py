@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from pdxfer.errors import Unsupported
-from pdxfer.transport._ucx import Lane
-from pdxfer.transport.fabric import Medium
-from pdxfer.transport.messages import LaneChoice
+from pdxfer.transport.data._ucx import Lane
+from pdxfer.transport.data.contexts import Medium
+from pdxfer.transport.wire.messages import LaneChoice
 
 # From this mean run length a put for each run beats packing. On one host none does: the shared ring
 # costs two plain copies on two cores, which is less than the kernel's one.

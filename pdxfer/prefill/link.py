@@ -9,18 +9,20 @@ from io import FileIO
 
 import numpy as np
 
-from pdxfer.cache.memory import HostMemory
-from pdxfer.cache.planner import Ids, Pairing, View, used_ids
+from pdxfer.cache.layout.planner import Ids, Pairing, View, used_ids
+from pdxfer.cache.layout.tables import token_span
+from pdxfer.cache.memory.host_memory import HostMemory
+from pdxfer.cache.pool import memory_of
 from pdxfer.errors import InvalidBlocks, ProtocolError
 from pdxfer.prefill.lanes import LaneRule
 from pdxfer.prefill.source import Source
-from pdxfer.transport import _ucx, gpu
-from pdxfer.transport.fabric import Fabric, Medium, Path, Region
-from pdxfer.transport.lifeline import Lifeline
-from pdxfer.transport.messages import Grant, Keys, Ready, seal
-from pdxfer.transport.peer import Terms
-from pdxfer.transport.pieces import Staging, link_parts, piece_row
-from pdxfer.transport.routes import Part, token_span
+from pdxfer.transport.data import _ucx, gpu
+from pdxfer.transport.data.contexts import Medium, Region, UcxContexts, UcxPath
+from pdxfer.transport.data.local_socket import LocalSocket
+from pdxfer.transport.data.pieces import Staging, link_parts, piece_row
+from pdxfer.transport.peer import Negotiated
+from pdxfer.transport.wire.messages import Grant, Keys, Ready, seal
+from pdxfer.transport.wire.routes import Part
 
 log = logging.getLogger(__name__)
 
@@ -40,11 +42,11 @@ class _Kind:
 class SendLink:
     def __init__(
         self,
-        fabric: Fabric,
-        terms: Terms,
+        fabric: UcxContexts,
+        terms: Negotiated,
         keys: Keys,
         interface: str,
-        lifeline: Lifeline | None,
+        lifeline: LocalSocket | None,
         memfds: Sequence[FileIO],
     ) -> None:
         """Takes over the lifeline. It may be slow: it maps decode's pool."""
@@ -168,7 +170,7 @@ class SendLink:
             return "decode's pool is not shared memory (wrapped tensors never are)"
         return gpu.Mapped(address)
 
-    def _path(self, interface: str, lifeline: Lifeline | None) -> Path:
+    def _path(self, interface: str, lifeline: LocalSocket | None) -> UcxPath:
         refusal = lifeline and lifeline.refusal_to_copy(self._keys.ring.address)
         if refusal:
             needed = self._terms.lane == "put" or not self._mappings[-1]
@@ -177,7 +179,7 @@ class SendLink:
                 "No cross-process copy (%s), so any puts on this host take UCX's slower path.",
                 refusal,
             )
-        return Path(self._terms.transport, interface, bool(lifeline), not refusal)
+        return UcxPath(self._terms.transport, interface, bool(lifeline), not refusal)
 
     def _plan_pieces(self, medium: Medium) -> list[tuple[int, ...]]:
         route, pool = self._terms.route, self._fabric.pool
@@ -186,11 +188,14 @@ class SendLink:
                 f"Decode describes {len(route.parts)} tensors in {len(self._keys.views)} bytes."
             )
         described = np.frombuffer(self._keys.views, "<i8").reshape(-1, 5).tolist()
-        src_tables = list(pool._table_blocks)
+        src_tables = list(memory_of(pool).table_blocks)
         kinds: dict[object, int] = {}
         rows = []
         for part, (region, *numbers) in zip(route.parts, described, strict=True):
-            src, dst = pool._views[part.layer][part.tensor.name], self._view(part, region, numbers)
+            src, dst = (
+                memory_of(pool).views[part.layer][part.tensor.name],
+                self._view(part, region, numbers),
+            )
             src_table = pool.spec.layer(part.layer).table
             dst_table = route.tables.index(route.decode.spec.layer(part.layer).table)
             rule = self._rule(region, medium)

@@ -6,14 +6,14 @@ from typing import Any, Self
 
 import torch
 
-from pdxfer.cache.planner import BlockTables
+from pdxfer.cache.layout.planner import BlockTables
 from pdxfer.errors import Aborted, InvalidState, PdxferError, PeerLost, PeerUnreachable, Quarantined
 from pdxfer.prefill.board import PrefillBoard
-from pdxfer.prefill.outbox import Request
-from pdxfer.transport.facade import blocking
-from pdxfer.transport.packing import pack_mapping
-from pdxfer.transport.states import SETTLED
+from pdxfer.prefill.protocol import Request
 from pdxfer.transport.stats import TransferStats
+from pdxfer.transport.wire.codec import pack_mapping
+from pdxfer.transport.wire.states import SETTLED
+from pdxfer.waiting import blocking
 
 # Puts cannot be taken back one by one. A peer that accepts none for this long is cut off.
 _STOP_SECONDS = 5.0
@@ -83,7 +83,7 @@ class Outgoing:
         The time-out is a lease: it starts again whenever a decode calls `renew()` for the request.
         """
         board, request = self._board, self._request
-        timeout = self._timeout if timeout is None else board.options.patience(timeout)
+        timeout = self._timeout if timeout is None else board.options.timeout_or_default(timeout)
         try:
             with board.lock:
                 if self._is_open and not request.error:

@@ -5,27 +5,30 @@ import threading
 import numpy as np
 import torch
 
-from pdxfer.cache.copier import Mark
-from pdxfer.cache.parsing import whole_number
-from pdxfer.cache.planner import BlockTables, Ids, check_distinct, check_in_pool
-from pdxfer.cache.pool import check_layer
+from pdxfer.cache.layout.planner import BlockTables, Ids, check_distinct, check_in_pool
+from pdxfer.cache.layout.tables import ids_by_table, token_span
+from pdxfer.cache.memory.copier import DeviceEvent
+from pdxfer.cache.pool import check_layer, memory_of
+from pdxfer.checks import whole_number
 from pdxfer.errors import InvalidArgument, InvalidBlocks, InvalidLayer
-from pdxfer.transport import _ucx
-from pdxfer.transport.arguments import ids_by_table
-from pdxfer.transport.fabric import Fabric
-from pdxfer.transport.routes import token_span
+from pdxfer.transport.data import _ucx
+from pdxfer.transport.data.contexts import UcxContexts
 
 
 class Source:
     """Thread-safe. It has a lock of its own, so that a forward pass never waits for the role's."""
 
     def __init__(
-        self, engine: _ucx.Engine, fabric: Fabric, block_ids: BlockTables, tokens: int
+        self, engine: _ucx.Engine, fabric: UcxContexts, block_ids: BlockTables, tokens: int
     ) -> None:
         # Not the pool itself, which a request that waits for the collector must not keep alive.
         pool = fabric.pool
-        self._spec, self._layers, self._table_blocks = pool.spec, pool.layers, pool._table_blocks
-        self._mark = fabric.copier.mark if fabric.copier.on_gpu else None
+        self._spec, self._layers, self._table_blocks = (
+            pool.spec,
+            pool.layers,
+            memory_of(pool).table_blocks,
+        )
+        self._mark = fabric.copier.record_event if fabric.copier.on_gpu else None
         self.tokens, self._blocks = tokens, pool.spec.blocks_for(tokens)
         self._lock = threading.Lock()
         self._ids: dict[str, Ids] = {}
@@ -62,7 +65,7 @@ class Source:
         missing = self._spec.blocks_for(end) - len(ids)
         return ids if missing <= 0 else np.concatenate((ids, np.zeros(missing, np.int64)))
 
-    def give(self, layer: int, start: int, end: int | None, event: Mark) -> None:
+    def give(self, layer: int, start: int, end: int | None, event: DeviceEvent) -> None:
         if type(layer) is not int or layer not in self._layers:
             layer = check_layer(layer, self._layers)
         if end is None and start == 0:
@@ -95,7 +98,7 @@ class Source:
                 "Pass more to send() or extend()."
             )
 
-    def _keep(self, event: Mark) -> int:
+    def _keep(self, event: DeviceEvent) -> int:
         """The handle of the caller's event, or else of one that is recorded now."""
         if not self._mark:
             raise InvalidArgument("event is for a pool on a GPU, and this one is on the CPU.")

@@ -1,6 +1,1 @@
-"""How things move: messages, the ZeroMQ channel, the state tables, UCX and its lanes."""
-
-from pdxfer.transport import library
-
-# Before any module here imports _ucx, which links against it.
-library.load()
+"""What both roles share: their peers, the wire format, the control path and the data path."""

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from os import PathLike
 from typing import TypedDict, get_args
 
-from pdxfer.cache.parsing import choice, seconds
+from pdxfer.checks import choice, seconds
 from pdxfer.errors import AddressUnavailable, InvalidArgument
-from pdxfer.transport.addresses import Address, ip_of
-from pdxfer.transport.fabric import check_rdma
-from pdxfer.transport.keys import SharedKey
-from pdxfer.transport.messages import LaneChoice, Transport
+from pdxfer.transport.control.addresses import Address, ip_of
+from pdxfer.transport.control.auth import SharedKey
+from pdxfer.transport.data.contexts import check_rdma
+from pdxfer.transport.wire.messages import LaneChoice, Transport
 
 
 class RoleOptions(TypedDict, total=False):
@@ -69,6 +69,6 @@ class Options:
             )
         return resolved
 
-    def patience(self, timeout: float | None) -> float:
+    def timeout_or_default(self, timeout: float | None) -> float:
         """A call's own timeout, or else the role's."""
         return self.timeout if timeout is None else seconds("timeout", timeout)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
 from pdxfer.errors import PdxferError
-from pdxfer.transport.channel import Line
-from pdxfer.transport.lifeline import Rendezvous
-from pdxfer.transport.messages import LaneChoice, Message, Transport, encode
-from pdxfer.transport.routes import Rank, Route
+from pdxfer.transport.control.channel import ControlConnection
+from pdxfer.transport.data.local_socket import LocalListener
+from pdxfer.transport.wire.messages import LaneChoice, Message, Transport, encode
+from pdxfer.transport.wire.routes import Rank, Route
 
 
 class Link(Protocol):
@@ -23,7 +23,7 @@ LegT = TypeVar("LegT")
 
 
 @dataclass(frozen=True)
-class Terms:
+class Negotiated:
     """What the two hellos agree on."""
 
     rank: Rank
@@ -35,9 +35,9 @@ class Terms:
 
 
 class Peer(Generic[LinkT, LegT]):
-    def __init__(self, line: Line, name: str) -> None:
+    def __init__(self, line: ControlConnection, name: str) -> None:
         self.line, self.name = line, name
-        self.terms: Terms | None = None
+        self.terms: Negotiated | None = None
         self.link: LinkT | None = None
         self.has_begun_link = False
         self.connected = False
@@ -46,7 +46,7 @@ class Peer(Generic[LinkT, LegT]):
         self.legs: dict[int, LegT] = {}
         """Those that have not settled, by transfer."""
         self.last_transfer = 0
-        self.rendezvous: Rendezvous | None = None
+        self.rendezvous: LocalListener | None = None
         self.waiters = 0
         """Callers and requests that wait for it to answer, other than through a leg."""
         self.idle_since = time.monotonic()
@@ -57,7 +57,7 @@ class Peer(Generic[LinkT, LegT]):
         return self.name
 
     @property
-    def is_bystander(self) -> bool:
+    def has_no_data(self) -> bool:
         """Whether it is a rank with which this one has no data to exchange."""
         return self.terms is not None and not self.terms.route
 

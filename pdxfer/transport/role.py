@@ -10,12 +10,12 @@ from typing import Any, Self
 
 from pdxfer.cache.pool import KVPool
 from pdxfer.errors import InvalidArgument, PeerUnreachable, Timeout, Unsupported
-from pdxfer.transport.addresses import Address
 from pdxfer.transport.arguments import Addresses, address_list
-from pdxfer.transport.facade import blocking
+from pdxfer.transport.control.addresses import Address
 from pdxfer.transport.peer import Peer
+from pdxfer.transport.peers import Peers
 from pdxfer.transport.stats import RoleStats
-from pdxfer.transport.switchboard import Switchboard
+from pdxfer.waiting import blocking
 
 
 class Role(abc.ABC):
@@ -23,7 +23,7 @@ class Role(abc.ABC):
 
     pool: KVPool
 
-    def __init__(self, board: Switchboard[Any, Any], listen: str | None) -> None:
+    def __init__(self, board: Peers[Any, Any], listen: str | None) -> None:
         self.pool = board.fabric.pool
         self._base = board
         self._pid = os.getpid()
@@ -40,7 +40,7 @@ class Role(abc.ABC):
     async def connect(self, address: Addresses, timeout: float | None = None) -> None:
         """Shakes hands with one peer or several, ahead of the first request."""
         board = self._base
-        timeout = board.options.patience(timeout)
+        timeout = board.options.timeout_or_default(timeout)
         dial = self._dialler("address", address)
         with board.lock:
             peers = dial()
@@ -74,7 +74,7 @@ class Role(abc.ABC):
 
     async def drain(self, timeout: float | None = None) -> None:
         """Waits until no request is in flight, so that closing aborts none."""
-        timeout = self._base.options.patience(timeout)
+        timeout = self._base.options.timeout_or_default(timeout)
         if not await self._base.changed.wait(lambda: not self._in_flight(), timeout):
             raise Timeout(f"{self._in_flight()} requests are still in flight after {timeout:g} s.")
 

@@ -11,7 +11,7 @@ from typing import TypedDict
 
 from pdxfer.cache.pool import KVPool
 from pdxfer.errors import PdxferError
-from pdxfer.transport._ucx import Lane
+from pdxfer.transport.data._ucx import Lane
 
 log = logging.getLogger(__name__)
 

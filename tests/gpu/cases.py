@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from pdxfer._native import CopyPlan
-from pdxfer.cache.planner import Pairing, View
+from pdxfer.cache.layout.planner import Pairing, View
 
 ROUTES = [("pinned", "gpu"), ("gpu", "pinned"), ("gpu", "gpu")]
 

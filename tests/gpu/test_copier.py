@@ -10,9 +10,9 @@ import torch
 
 import pdxfer
 from gpu.cases import ROUTES, noise, placed, random_case, write_slowly
-from pdxfer.cache.copier import Copier
-from pdxfer.cache.gpu import self_test
-from pdxfer.cache.planner import Pairing, View
+from pdxfer.cache.layout.planner import Pairing, View
+from pdxfer.cache.memory.copier import Copier
+from pdxfer.cache.memory.gpu import self_test
 
 
 @pytest.fixture
@@ -57,7 +57,7 @@ def test_nothing_is_read_before_the_mark(copier, call):
     produced = placed(values, "gpu")
     with torch.cuda.stream(torch.cuda.Stream()):
         write_slowly(src, produced)
-        mark = copier.mark()
+        mark = copier.record_event()
     getattr(copier, call)(whole(src, dst), after=mark)
     assert torch.equal(dst, values)
 
@@ -65,14 +65,14 @@ def test_nothing_is_read_before_the_mark(copier, call):
 def test_a_new_thread_makes_no_context_on_another_gpu(copier, fake):
     case, before = random_case(0, ROUTES[1]), fake.get("stray_contexts")
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(copier.run, case.plan, copier.mark()).result()
+        thread.submit(copier.run, case.plan, copier.record_event()).result()
     assert case.is_right()
     assert fake.get("stray_contexts") == before
 
 
 def test_the_engines_executor_sees_an_event_fire(copier, fake):
     with fake.setting("paused"):
-        mark = copier.mark()
+        mark = copier.record_event()
         assert not any(copier.executor.has_fired(mark.cuda_event) for _ in range(50))
     mark.synchronize()
     assert copier.executor.has_fired(mark.cuda_event)

@@ -1,4 +1,4 @@
-from pdxfer.cache.gpu import cards
+from pdxfer.cache.memory.gpu import cards
 from pdxfer.cli.doctor import _table, survey
 from pdxfer.cli.doctor.report import Report
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from gpu.cases import ROUTES, noise, placed, random_case, rows, write_slowly
-from pdxfer.cache.planner import Pairing, View
+from pdxfer.cache.layout.planner import Pairing, View
 
 
 def pair(src, dst, axes="BND"):

@@ -15,8 +15,8 @@ import pdxfer
 from gpu import ranks
 from gpu.cases import placed, write_slowly
 from gpu.ranks import BLOCKS, DST_IDS, SPEC, SRC_IDS, TOKENS
-from pdxfer.cache.gpu import pinning, self_test
-from pdxfer.transport import fabric, gpu
+from pdxfer.cache.memory.gpu import pinning, self_test
+from pdxfer.transport.data import contexts, gpu
 
 SPAWN = multiprocessing.get_context("spawn")
 
@@ -119,7 +119,7 @@ async def test_a_lane_that_cannot_work_is_refused(src, lane, says):
 
 async def test_gpudirect_rdma(other_process):
     """Over this host's own cards."""
-    if not fabric.rdma_ports():
+    if not contexts.rdma_ports():
         pytest.skip("needs an active RDMA port")
     try:
         lanes = await transfer(other_process, "cuda", "cuda", transport="rdma", lane="put")
@@ -280,7 +280,7 @@ async def test_puts_wait_for_the_event_and_are_flushed_before_they_land(fake, mo
     def register_all(context, regions, _copier):
         return [context.register(region) for region in regions]
 
-    monkeypatch.setattr(fabric.Context, "_register_pool", register_all)
+    monkeypatch.setattr(contexts.Context, "_register_pool", register_all)
     src, dst = pool_on("cpu"), pool_on("cpu")
     src.device = dst.device = torch.device("cuda", 0)
     async with (

@@ -2,7 +2,7 @@
 
 import subprocess
 
-from pdxfer.transport.keys import generate_key
+from pdxfer.transport.control.auth import generate_key
 from safety.ranks import DecodeRank, PrefillRank
 
 PREFILL_IP, DECODE_IP = "192.0.2.1", "192.0.2.2"

@@ -1,4 +1,4 @@
-"""The real Outbox, Inbox and block ledger, joined in memory.
+"""The real PrefillProtocol, DecodeProtocol and block ledger, joined in memory.
 
 FAKE: the sockets, the engines and the boards' few lines of glue. All that happens later in reality
 waits here in a queue, until the state machine lets it happen. A write is a note of who made it.
@@ -10,13 +10,13 @@ from types import SimpleNamespace
 import numpy as np
 
 from pdxfer import KVPool, KVSpec, PeerLost, Shard
-from pdxfer.decode.inbox import Inbox
-from pdxfer.prefill.outbox import Outbox
-from pdxfer.transport import messages
-from pdxfer.transport.peer import Peer, Terms
-from pdxfer.transport.routes import Rank, Route
-from pdxfer.transport.signals import Signal
-from pdxfer.transport.states import Step
+from pdxfer.decode.protocol import DecodeProtocol
+from pdxfer.prefill.protocol import PrefillProtocol
+from pdxfer.transport.peer import Negotiated, Peer
+from pdxfer.transport.wire import messages
+from pdxfer.transport.wire.routes import Rank, Route
+from pdxfer.transport.wire.states import Step
+from pdxfer.waiting import Signal
 
 SPEC = KVSpec("model", layers=2, kv_heads=2, head_dim=1, block_size=1)
 LAYERS = range(SPEC.layers)
@@ -35,14 +35,14 @@ def _rank(role, tp_rank, tp_size):
 class PrefillNode:
     def __init__(self, tp_rank, tp_size, clock):
         self.rank = _rank("prefill", tp_rank, tp_size)
-        self.box = Outbox(self.rank, Signal(None), TIMEOUT, clock)
+        self.box = PrefillProtocol(self.rank, Signal(None), TIMEOUT, clock)
         self.requests = []
 
 
 class DecodeNode:
     def __init__(self, tp_rank, tp_size, clock):
         self.rank = _rank("decode", tp_rank, tp_size)
-        self.box = Inbox(self.rank, Signal(None), TIMEOUT, 3, clock)
+        self.box = DecodeProtocol(self.rank, Signal(None), TIMEOUT, 3, clock)
         self.pool = KVPool(SPEC, 6, self.rank.shard)
         self.requests = []
         """Those that were granted blocks, until their caller has seen them released."""
@@ -50,7 +50,7 @@ class DecodeNode:
         """The send that last wrote each block, by block, layer and prefill rank."""
 
 
-class Line:
+class ControlConnection:
     """One direction of a connection."""
 
     def __init__(self, queue, receive):
@@ -142,13 +142,13 @@ class Path:
         self.prefill, self.decode, self._one_host = prefill, decode, one_host
         self.outbox, self.inbox = prefill.box, decode.box
         self.queues = {name: deque() for name in QUEUES}
-        self.up = Peer(Line(self.queues["to decode"], self._to_decode), "decode")
-        self.down = Peer(Line(self.queues["to prefill"], self._to_prefill), "prefill")
+        self.up = Peer(ControlConnection(self.queues["to decode"], self._to_decode), "decode")
+        self.down = Peer(ControlConnection(self.queues["to prefill"], self._to_prefill), "prefill")
         self.sender, self.receiver = SendEngine(self), ReceiveEngine(self, one_sided)
         self.is_faulty = self._is_guarded = False
         route = Route(prefill.rank, decode.rank)
-        self.up.terms = Terms(decode.rank, route, "auto", "auto", False, None)
-        self.down.terms = Terms(prefill.rank, route, "auto", "auto", False, None)
+        self.up.terms = Negotiated(decode.rank, route, "auto", "auto", False, None)
+        self.down.terms = Negotiated(prefill.rank, route, "auto", "auto", False, None)
         if route:
             self.up.link, self.down.link = self.sender, self.receiver
             self.later("decode's events", self._connect)

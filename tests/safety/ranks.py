@@ -16,7 +16,9 @@ import psutil
 from children import DEADLINE, eventually
 
 import pdxfer
-from pdxfer.transport import channel, messages, peer
+from pdxfer.transport import peer
+from pdxfer.transport.control import channel
+from pdxfer.transport.wire import messages
 from safety.contents import CANARY, POISON, Contents
 
 SPEC = pdxfer.KVSpec("safety", layers=4, kv_heads=4, head_dim=128, dtype="uint8", scales=True)
@@ -79,14 +81,14 @@ class Rank(logging.Handler):
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
 
     def record_messages(self):
-        send = channel.Line.send
+        send = channel.ControlConnection.send
 
         def send_and_record(line, frame):
             if frame and hasattr(messages.decode(frame), "transfer"):
                 self._said.append((send, line, frame))
             send(line, frame)
 
-        channel.Line.send = send_and_record
+        channel.ControlConnection.send = send_and_record
 
     def repeat_messages(self):
         """Says again, in another order, all that it has said about requests."""

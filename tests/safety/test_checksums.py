@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 
 from pdxfer import ChecksumMismatch, Shard
+from pdxfer.cache.pool import memory_of
 from safety.ranks import LAYERS, SPEC, DecodeRank
 
 TOKENS = 100
@@ -13,7 +14,7 @@ TOKENS = 100
 class FaultyDecode(DecodeRank):
     def overlay(self, layer, victim, intruder):
         """As an engine does that passes one buffer for two tensors."""
-        views = self.pool._views[layer]
+        views = memory_of(self.pool).views[layer]
         views[intruder] = views[victim]
 
 

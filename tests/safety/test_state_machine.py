@@ -20,13 +20,13 @@ from hypothesis.stateful import (
 )
 
 from pdxfer import Aborted, InvalidState
-from pdxfer.decode import inbox
-from pdxfer.decode.target import Target
+from pdxfer.decode import protocol as inbox
+from pdxfer.decode.destination import Destination
 from pdxfer.prefill import outbox
-from pdxfer.transport import states
-from pdxfer.transport.packing import pack
-from pdxfer.transport.signals import Signal
-from pdxfer.transport.states import State, Step
+from pdxfer.transport.wire import states
+from pdxfer.transport.wire.codec import pack
+from pdxfer.transport.wire.states import State, Step
+from pdxfer.waiting import Signal
 from safety.model import LAYERS, QUEUES, TIMEOUT, DecodeNode, Path, PrefillNode
 
 SEED = int(os.getenv("PDXFER_FUZZ_SEED", 0))
@@ -111,7 +111,7 @@ class Protocol(RuleBasedStateMachine):
 
     def expect(self, decode, request_id, cached):
         decode.box.check_unexpected(request_id)
-        if target := Target.allocate(decode.pool, TOKENS, cached):
+        if target := Destination.allocate(decode.pool, TOKENS, cached):
             dialled = self.prefills if self.style == "decode dials" else []
             sources = [self.path(prefill, decode, True).down for prefill in dialled]
             decode.requests.append(decode.box.expect(request_id, TOKENS, target, sources))
@@ -122,7 +122,7 @@ class Protocol(RuleBasedStateMachine):
         for decode in self.decodes:
             if request := decode.box.lobby.next_unseen():
                 request.claimed = True
-                if target := Target.allocate(decode.pool, TOKENS, cached):
+                if target := Destination.allocate(decode.pool, TOKENS, cached):
                     decode.requests.append(request)
                     decode.box.grant(request, target)
 
@@ -236,7 +236,7 @@ class Protocol(RuleBasedStateMachine):
     def check_prefill_is_done_only_after_decode(self):
         for request in (one for prefill in self.prefills for one in prefill.requests):
             if request.ended and not request.error:
-                sends = [leg.send for leg in request.legs if not leg.peer.is_bystander]
+                sends = [leg.send for leg in request.legs if not leg.peer.has_no_data]
                 assert len(sends) == (len(self.decodes) if len(self.prefills) == 1 else 1)
                 for send in sends:
                     assert send.path.receiver.history[send.transfer].complete, (

@@ -11,9 +11,9 @@ from children import DEADLINE, eventually
 
 import pdxfer
 from pdxfer import Aborted, AuthenticationFailed, InvalidArgument, ProtocolError, Shard
-from pdxfer.transport import messages, packing
-from pdxfer.transport.keys import SharedKey, generate_key
-from pdxfer.transport.switchboard import MAX_PEERS
+from pdxfer.transport.control.auth import SharedKey, generate_key
+from pdxfer.transport.peers import MAX_PEERS
+from pdxfer.transport.wire import codec, messages
 from safety.cluster import SMALL
 from safety.ranks import SPEC, DecodeRank, PrefillRank
 
@@ -140,7 +140,7 @@ def nested_lists(length, depth):
 def test_frames_past_the_limits_are_refused_in_bounded_memory(plain_cluster, dial):
     prefill, decode = plain_cluster.prefill(), plain_cluster.decode()
     address, before = decode.address(), decode.peak_memory()
-    assert not send_until_hung_up_on(dial, address, bytes(packing.MAX_MESSAGE_BYTES + 1))
+    assert not send_until_hung_up_on(dial, address, bytes(codec.MAX_MESSAGE_BYTES + 1))
     for frame in (
         b"not msgpack",
         b"\x91" * 100_000,
@@ -148,12 +148,12 @@ def test_frames_past_the_limits_are_refused_in_bounded_memory(plain_cluster, dia
         b"\xdd\x00\x0f\xff\xff" * 1000,
         nested_lists(1_000_000, 80),
         nested_lists(1024, 1000),
-        packing.pack([[None] * 1000] * 2000),
+        codec.pack([[None] * 1000] * 2000),
     ):
         socket = dial(address)
         socket.send(frame)
         assert hear(socket).error == "ProtocolError"
-    assert decode.peak_memory() - before < 6 * packing.MAX_MESSAGE_BYTES
+    assert decode.peak_memory() - before < 6 * codec.MAX_MESSAGE_BYTES
     plain_cluster.check_usable(prefill, decode)
 
 
@@ -163,11 +163,11 @@ def deep(levels):
 
 def test_metadata_past_the_limits_is_refused_on_each_side(plain_cluster):
     prefill, decode = plain_cluster.prefill(), plain_cluster.decode()
-    for metadata in ({"x": bytes(packing.MAX_METADATA_BYTES)}, deep(packing.MAX_DEPTH + 1)):
+    for metadata in ({"x": bytes(codec.MAX_METADATA_BYTES)}, deep(codec.MAX_DEPTH + 1)):
         prefill.lie("nothing")
         with pytest.raises(InvalidArgument, match=r"the limit is|nested more than"):
             prefill.send("r", SMALL, decode.address(), metadata=metadata)
-        prefill.lie("Offer", metadata=packing.pack(metadata))
+        prefill.lie("Offer", metadata=codec.pack(metadata))
         with pytest.raises(ProtocolError, match=r"the limit is|nested more than"):
             prefill.send("r", SMALL, decode.address())
 

@@ -9,8 +9,8 @@ import socket
 import threading
 from pathlib import Path
 
-from pdxfer.cache.limits import memory_limits, text_of
-from pdxfer.cache.parsing import parse_size, whole_number
+from pdxfer.cache.memory.limits import memory_limits, text_of
+from pdxfer.checks import parse_size, whole_number
 from pdxfer.errors import OutOfMemory
 
 _USUAL_RESERVE = 10 << 30

@@ -4,10 +4,10 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
-from pdxfer.cache.parsing import choice, whole_number
-from pdxfer.cache.planner import View
-from pdxfer.cache.shard import Shard
-from pdxfer.cache.spec import MAX_BLOCK_SIZE, KVSpec, TensorSpec
+from pdxfer.cache.layout.planner import View
+from pdxfer.cache.layout.shard import Shard
+from pdxfer.cache.layout.spec import MAX_BLOCK_SIZE, KVSpec, TensorSpec
+from pdxfer.checks import choice, whole_number
 from pdxfer.errors import InvalidArgument
 
 ALIGNMENT = 4096

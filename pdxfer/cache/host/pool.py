@@ -10,14 +10,11 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 
-from pdxfer._native import Ledger
-from pdxfer.cache.copier import Copier, Mark
+from pdxfer._native import BlockClaims
 from pdxfer.cache.host.budget import HostBudget, local_ranks
 from pdxfer.cache.host.layout import HostLayout
-from pdxfer.cache.host.private_memory import private_memory
 from pdxfer.cache.host.ranks import Group, check_group, smallest
-from pdxfer.cache.parsing import parse_size, seconds, whole_number
-from pdxfer.cache.planner import (
+from pdxfer.cache.layout.planner import (
     BlockIds,
     BlockTables,
     Ids,
@@ -26,7 +23,11 @@ from pdxfer.cache.planner import (
     as_ids,
     check_in_pool,
 )
-from pdxfer.cache.pool import MAX_BLOCKS, KVPool
+from pdxfer.cache.layout.tables import ids_by_table
+from pdxfer.cache.memory.copier import Copier, DeviceEvent
+from pdxfer.cache.memory.private_memory import private_memory
+from pdxfer.cache.pool import MAX_BLOCKS, KVPool, check_layer, memory_of
+from pdxfer.checks import parse_size, seconds, whole_number
 from pdxfer.errors import InvalidArgument, InvalidBlocks, InvalidState, OutOfBlocks
 
 log = logging.getLogger(__name__)
@@ -98,7 +99,7 @@ class HostPool:
 
     @property
     def free_pages(self) -> int:
-        return self._ledger.free
+        return self._claims.free
 
     @property
     def memory(self) -> torch.Tensor:
@@ -109,7 +110,7 @@ class HostPool:
         """Takes `count` free pages, or raises OutOfBlocks."""
         self._open()
         count = whole_number("count", count, 0)
-        pages = self._ledger.take(min(count, self.pages + 1), _ALLOCATED)
+        pages = self._claims.take(min(count, self.pages + 1), _ALLOCATED)
         if pages is None:
             raise OutOfBlocks(
                 f"{count} pages were asked for, and {self.free_pages} of {self.pages} are free."
@@ -118,21 +119,23 @@ class HostPool:
         return taken
 
     def free(self, pages: BlockIds) -> None:
-        if (page := self._ledger.remove(self._page_ids(pages), _ALLOCATED)) >= 0:
+        if (page := self._claims.remove(self._page_ids(pages), _ALLOCATED)) >= 0:
             raise InvalidBlocks(f"Host page {page} cannot be freed, because it is not allocated.")
 
     def clear(self) -> None:
         """Frees every page."""
-        self._ledger = Ledger(self.pages)
+        self._claims = BlockClaims(self.pages)
 
     def backup(self, block_ids: BlockTables, pages: BlockIds) -> None:
         """Fills pages from the device's blocks, all layers. Returns with the bytes in place."""
-        self._backup(self._tables(block_ids), self._page_ids(pages), self._copier.mark())
+        self._backup(self._tables(block_ids), self._page_ids(pages), self._copier.record_event())
 
     def load(self, pages: BlockIds, block_ids: BlockTables, layer: int | None = None) -> None:
         """Fills blocks from pages, for one layer or all. Returns with the bytes in place."""
-        layer = None if layer is None else self._pool._check_layer(layer)
-        self._load(self._page_ids(pages), self._tables(block_ids), layer, 0, self._copier.mark())
+        layer = None if layer is None else check_layer(layer, self._pool.layers)
+        self._load(
+            self._page_ids(pages), self._tables(block_ids), layer, 0, self._copier.record_event()
+        )
 
     def get_page(self, page: int) -> torch.Tensor:
         """A copy of a page's `page_bytes`, tensor after tensor, each in the layout's order."""
@@ -212,22 +215,24 @@ class HostPool:
 
     def _tables(self, block_ids: BlockTables) -> dict[str, Ids]:
         """The checked ids of each block table. One list stands for all of them."""
-        sizes = self._pool._table_blocks
-        given = block_ids if isinstance(block_ids, Mapping) else dict.fromkeys(sizes, block_ids)
-        if not set(sizes) <= set(given) <= set(self._pool.spec.tables):
-            raise InvalidBlocks(f"The block tables are {list(sizes)}, not {list(given)}.")
-        tables = {table: as_ids(given[table]) for table in sizes}
+        sizes = memory_of(self._pool).table_blocks
+        tables = ids_by_table(block_ids, sizes)
         for table, ids in tables.items():
             check_in_pool(ids, sizes[table])
         return tables
 
-    def _backup(self, tables: Mapping[str, Ids], pages: Ids, after: Mark) -> None:
+    def _backup(self, tables: Mapping[str, Ids], pages: Ids, after: DeviceEvent) -> None:
         rows = len(pages) * self._layout.page_size
         for table, pairing in self._open().to_host.items():
             self._copier.write_back(pairing.plan(tables[table], pages, 0, rows), after)
 
     def _load(
-        self, pages: Ids, tables: Mapping[str, Ids], layer: int | None, first_row: int, after: Mark
+        self,
+        pages: Ids,
+        tables: Mapping[str, Ids],
+        layer: int | None,
+        first_row: int,
+        after: DeviceEvent,
     ) -> None:
         rows = len(pages) * self._layout.page_size
         for table, pairing in self._open().to_device[layer].items():
@@ -254,7 +259,7 @@ class _Mapped:
             sides: dict[str, tuple[list[View], list[View]]] = defaultdict(lambda: ([], []))
             for layer in layers:
                 sources, destinations = sides[pool.spec.layer(layer).table]
-                for name, view in pool._views[layer].items():
+                for name, view in memory_of(pool).views[layer].items():
                     sources.append(view if to_host else host[layer][name])
                     destinations.append(host[layer][name] if to_host else view)
             return {table: Pairing(*both, memory=(memory, pool)) for table, both in sides.items()}

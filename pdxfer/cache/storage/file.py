@@ -16,14 +16,14 @@ import torch
 
 from pdxfer.cache.host.layout import ALIGNMENT
 from pdxfer.cache.host.pool import Buffers
-from pdxfer.cache.host.private_memory import private_memory
-from pdxfer.cache.parsing import parse_size, user_path
+from pdxfer.cache.memory.private_memory import private_memory
 from pdxfer.cache.storage import page_file
 from pdxfer.cache.storage.base import PageFormat, Storage, Usage
 from pdxfer.cache.storage.folder import Folder
 from pdxfer.cache.storage.page_file import PageImage, Span
 from pdxfer.cache.storage.url import StorageUrl
 from pdxfer.cache.workers import Workers
+from pdxfer.checks import parse_size, user_path
 from pdxfer.errors import InvalidArgument, StorageError
 
 log = logging.getLogger(__name__)

@@ -14,9 +14,9 @@ from urllib.parse import quote, urlsplit
 import torch
 
 from pdxfer.cache.host.pool import Buffers
-from pdxfer.cache.parsing import parse_size
 from pdxfer.cache.storage.base import PageFormat, Part, Storage, Usage
 from pdxfer.cache.storage.url import StorageUrl
+from pdxfer.checks import parse_size
 from pdxfer.errors import InvalidArgument, OutOfMemory, StorageError, Unsupported
 
 log = logging.getLogger(__name__)

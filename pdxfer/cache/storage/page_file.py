@@ -9,7 +9,7 @@ import xxhash
 
 from pdxfer._native import CpuExecutor
 from pdxfer.cache.host.layout import ALIGNMENT, aligned
-from pdxfer.cache.planner import Ids, Pairing, View
+from pdxfer.cache.layout.planner import Ids, Pairing, View
 
 VERSION = 1
 HEADER_BYTES = ALIGNMENT

@@ -14,20 +14,21 @@ from pdxfer.cache.host.budget import HostBudget
 from pdxfer.cache.host.layout import HostLayout
 from pdxfer.cache.host.pool import HostPool
 from pdxfer.cache.host.ranks import Group
-from pdxfer.cache.parsing import choice, seconds, whole_number
-from pdxfer.cache.planner import BlockTables, check_distinct
+from pdxfer.cache.layout.planner import BlockTables, check_distinct
+from pdxfer.cache.layout.spec import KVSpec
 from pdxfer.cache.pool import KVPool
-from pdxfer.cache.spec import KVSpec
 from pdxfer.cache.storage import Storage, open_storage
 from pdxfer.cache.tiered.controller import WRITE_POLICIES, Controller
 from pdxfer.cache.tiered.hashing import Content, TokenIds, page_keys
-from pdxfer.cache.tiered.naming import Naming
-from pdxfer.cache.tiered.pending import Load, Pending, Request, give
+from pdxfer.cache.tiered.pending import Load, Request, give
 from pdxfer.cache.tiered.prefix import private_index
 from pdxfer.cache.tiered.shared_pool import SharedHostPool
 from pdxfer.cache.tiered.storage_tier import StorageTier
+from pdxfer.cache.tiered.stored_format import StoredFormat
 from pdxfer.cache.workers import Workers
+from pdxfer.checks import choice, seconds, whole_number
 from pdxfer.errors import Aborted, InvalidArgument, InvalidBlocks, InvalidState, Unsupported
+from pdxfer.waiting import Pending
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -85,7 +86,7 @@ class TieredCache:
         write_policy = choice("write_policy", write_policy, WRITE_POLICIES)
         batch_pages = whole_number("batch_pages", batch_pages, 1)
         threshold = whole_number("prefetch_threshold", prefetch_threshold, 0)
-        naming = Naming(HostLayout(pool.spec, pool.shard, layout, page_size), tp_lcm_size)
+        naming = StoredFormat(HostLayout(pool.spec, pool.shard, layout, page_size), tp_lcm_size)
         self._set_weights(weights)
         options: dict[str, Any] = {"ratio": ratio, "layout": layout, "page_size": page_size}
         options |= {"pin": pin, "budget": budget, "group": group, "timeout": self._timeout}
@@ -161,7 +162,7 @@ class TieredCache:
         needed = len(keys) * self._controller.blocks_in_page
         if (given := min(map(len, tables.values()))) < needed:
             raise InvalidBlocks(f"The whole pages need {needed} blocks, and {given} were given.")
-        after = self._host._copier.mark()
+        after = self._host._copier.record_event()
         return self._tokens(self._saves, request, self._controller.save, keys, tables, after)
 
     def lookup(
@@ -287,7 +288,7 @@ class TieredCache:
         load = Load(request, self._pool, self.page_tokens, by_layer)
         load._done = self._tokens(
             *(self._loads, request, self._controller.load, keys, tables, cached),
-            *(policy != "best_effort", self._host._copier.mark(), load),
+            *(policy != "best_effort", self._host._copier.record_event(), load),
         )
         return load
 

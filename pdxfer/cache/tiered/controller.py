@@ -9,10 +9,11 @@ from concurrent.futures import Future, wait
 import numpy as np
 
 from pdxfer._index import PrefixIndex
-from pdxfer.cache.copier import Mark
 from pdxfer.cache.host.pool import HostPool
 from pdxfer.cache.host.ranks import Group, smallest
-from pdxfer.cache.planner import Ids
+from pdxfer.cache.layout.planner import Ids
+from pdxfer.cache.memory.copier import DeviceEvent
+from pdxfer.cache.pool import memory_of
 from pdxfer.cache.tiered.pending import Load, Request
 from pdxfer.cache.tiered.prefix import Lease
 from pdxfer.cache.tiered.shared_pool import SharedHostPool
@@ -42,7 +43,7 @@ class Controller:
         self._counts: Counter[str] = Counter()
 
     def save(
-        self, keys: Sequence[bytes], tables: Mapping[str, Ids], after: Mark, request: Request
+        self, keys: Sequence[bytes], tables: Mapping[str, Ids], after: DeviceEvent, request: Request
     ) -> int:
         self._dismiss_dead()
         with Lease(self._index, keys) as lease:
@@ -76,7 +77,7 @@ class Controller:
         tables: Mapping[str, Ids],
         cached_tokens: int,
         use_storage: bool,
-        after: Mark,
+        after: DeviceEvent,
         watcher: Load,
         request: Request,
     ) -> int:
@@ -90,7 +91,9 @@ class Controller:
             first_row = min(first_row, hit * layout.page_size)
             written = slice(first_row // pool.spec.block_size, hit * self.blocks_in_page)
             with request.copying():
-                hold = pool._blocks.hold({table: ids[written] for table, ids in tables.items()})
+                hold = memory_of(pool).blocks.hold(
+                    {table: ids[written] for table, ids in tables.items()}
+                )
                 request.holds.callback(hold.lift)
             watcher._report(None, hit)
             # One copy is faster, but a cancellation would have to wait for all of a long one.

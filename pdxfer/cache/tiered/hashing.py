@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from pdxfer._index import chain_keys, pack_tokens
-from pdxfer.cache.parsing import whole_number
+from pdxfer.checks import whole_number
 from pdxfer.errors import InvalidArgument
 
 KEY_BYTES = 32

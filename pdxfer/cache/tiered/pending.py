@@ -1,74 +1,17 @@
 """Work that has started, for callers with an event loop and without."""
 
-import asyncio
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Coroutine, Generator, Iterator
+from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
-from functools import cached_property
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
-from pdxfer.cache.pool import KVPool
-from pdxfer.errors import Aborted, InvalidState
+from pdxfer.cache.pool import KVPool, check_layer
+from pdxfer.errors import Aborted
+from pdxfer.waiting import Pending
 
 T = TypeVar("T")
-
-
-class Pending(Coroutine[Any, Any, T]):
-    """The result of a call that is already running: `await` it, block on `result()`, or poll.
-
-    Cancelling the task that awaits it, or interrupting `result()`, cancels the work.
-    """
-
-    def __init__(self, future: Future[T], cancel: Callable[[], None] = lambda: None) -> None:
-        self._future, self._cancel = future, cancel
-
-    @property
-    def finished(self) -> bool:
-        """Whether `result()` would return or raise at once."""
-        return self._future.done()
-
-    def result(self) -> T:
-        with self._cancelling():
-            return self._future.result()
-
-    def cancel(self) -> None:
-        """Returns once nothing touches the call's blocks. Waiting then raises Aborted."""
-        self._cancel()
-
-    def __bool__(self) -> NoReturn:
-        """Or `if load.done():` would pass before the blocks are filled."""
-        raise InvalidState("A Pending is neither true nor false. Await it, or ask for `finished`.")
-
-    def __await__(self) -> Generator[Any, Any, T]:
-        with self._cancelling():
-            if self._future.done():
-                return self._future.result()
-            return (yield from asyncio.wrap_future(self._future).__await__())
-
-    # These three make it a coroutine, which create_task and asyncio.run insist on.
-    def send(self, value: Any, /) -> Any:
-        return self._steps.send(value)
-
-    def throw(self, *error: Any) -> Any:
-        self._cancel()
-        return self._steps.throw(*error)
-
-    def close(self) -> None:
-        self._steps.close()
-
-    @cached_property
-    def _steps(self) -> Generator[Any, Any, T]:
-        return self.__await__()
-
-    @contextlib.contextmanager
-    def _cancelling(self) -> Iterator[None]:
-        try:
-            yield
-        except (asyncio.CancelledError, KeyboardInterrupt):
-            self._cancel()
-            raise
 
 
 class Request:
@@ -137,7 +80,7 @@ class Load:
 
     def layer(self, layer: int) -> Pending[int]:
         """Ends when this layer is in the blocks."""
-        return Pending(self._steps[self._pool._check_layer(layer)], self.cancel)
+        return Pending(self._steps[check_layer(layer, self._pool.layers)], self.cancel)
 
     def done(self) -> Pending[int]:
         return self._done

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from pdxfer._index import PrefixIndex
-from pdxfer.cache.planner import Ids
+from pdxfer.cache.layout.planner import Ids
 
 
 def private_index(pages: int) -> PrefixIndex:

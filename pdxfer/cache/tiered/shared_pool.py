@@ -26,9 +26,9 @@ from pdxfer._index import MOST_MEMBERS, PrefixIndex
 from pdxfer.cache.host.budget import HostBudget
 from pdxfer.cache.host.layout import ALIGNMENT, aligned
 from pdxfer.cache.host.pool import HostPool
+from pdxfer.cache.layout.shard import Shard
 from pdxfer.cache.pool import KVPool
-from pdxfer.cache.shard import Shard
-from pdxfer.cache.tiered.naming import fingerprint, geometry
+from pdxfer.cache.tiered.stored_format import fingerprint, geometry
 from pdxfer.cache.workers import poll
 from pdxfer.errors import InvalidArgument, OutOfMemory, Overloaded, SpecMismatch, Timeout
 

@@ -16,12 +16,12 @@ from typing import TypeVar
 
 from pdxfer._index import PrefixIndex
 from pdxfer.cache.host.pool import Buffers, HostPool
-from pdxfer.cache.planner import Ids
+from pdxfer.cache.layout.planner import Ids
 from pdxfer.cache.storage import Storage
 from pdxfer.cache.tiered.hashing import KEY_BYTES
-from pdxfer.cache.tiered.naming import Naming
 from pdxfer.cache.tiered.pending import Request
 from pdxfer.cache.tiered.prefix import Lease
+from pdxfer.cache.tiered.stored_format import StoredFormat
 from pdxfer.cache.workers import Workers
 from pdxfer.errors import PdxferError, StorageError, Timeout
 
@@ -38,7 +38,7 @@ class StorageTier:
         storage: Storage,
         host: HostPool,
         index: PrefixIndex,
-        naming: Naming,
+        naming: StoredFormat,
         *,
         write_back: bool,
         batch_pages: int,

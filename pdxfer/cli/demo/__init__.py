@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.console import Console
 
+from pdxfer.cache.layout.shard import Shard
 from pdxfer.cache.pool import _usable_device
-from pdxfer.cache.shard import Shard
 from pdxfer.cache.storage import open_storage
 from pdxfer.cache.tiered.shared_pool import shared_path
 from pdxfer.cli import flags

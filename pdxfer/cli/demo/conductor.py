@@ -7,7 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from pdxfer.cache.shard import Shard
+from pdxfer.cache.layout.shard import Shard
 from pdxfer.cache.tiered import check_cacheable
 from pdxfer.cache.tiered.shared_pool import shared_path
 from pdxfer.cli.children import Child, next_to_speak

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 
 from pdxfer.cache.tiered import TieredCache
-from pdxfer.cli.children import Line, serve
+from pdxfer.cli.children import MessagePipe, serve
 from pdxfer.cli.demo.messages import Address, Answered, Settings, Token, Turn
 from pdxfer.cli.demo.models import ends_answer, generate, set_up
 from pdxfer.cli.demo.reuse import keep, open_cache, reuse
-from pdxfer.decode.role import Decode
+from pdxfer.decode.api import Decode
 from pdxfer.integrations.transformers import ResumedCache
 
 
-async def run(parent: Line) -> None:
+async def run(parent: MessagePipe) -> None:
     model, pool, options = set_up(settings := parent.receive(Settings))
     async with Decode(pool, **options) as decode, open_cache(pool, settings.cache) as cache:
         parent.send(Address(address=str(decode.address)))
@@ -23,7 +23,7 @@ async def run(parent: Line) -> None:
 
 
 async def answer(
-    model: Any, decode: Decode, cache: TieredCache | None, parent: Line, turn: Turn
+    model: Any, decode: Decode, cache: TieredCache | None, parent: MessagePipe, turn: Turn
 ) -> Answered:
     pool, offer = decode.pool, await decode.offer()
     block_ids = pool.alloc(pool.spec.blocks_for(offer.tokens + turn.max_new_tokens))
@@ -43,7 +43,7 @@ async def answer(
 class Streamer:
     """Passes on each new token. `generate` first gives it the tokens that it starts from."""
 
-    def __init__(self, parent: Line) -> None:
+    def __init__(self, parent: MessagePipe) -> None:
         self._parent, self._started = parent, False
 
     def put(self, tokens: torch.Tensor) -> None:

@@ -2,8 +2,8 @@
 
 from pydantic import BaseModel
 
-from pdxfer.transport.messages import LaneChoice, Transport
 from pdxfer.transport.stats import TransferStats
+from pdxfer.transport.wire.messages import LaneChoice, Transport
 
 
 class CacheSettings(BaseModel):

@@ -5,15 +5,15 @@ import time
 from typing import Any
 
 from pdxfer.cache.tiered import TieredCache
-from pdxfer.cli.children import Line, serve
+from pdxfer.cli.children import MessagePipe, serve
 from pdxfer.cli.demo.messages import Address, Sent, Settings, Turn
 from pdxfer.cli.demo.models import generate, set_up
 from pdxfer.cli.demo.reuse import keep, open_cache, reuse
 from pdxfer.integrations.transformers import SendingCache
-from pdxfer.prefill.role import Prefill
+from pdxfer.prefill.api import Prefill
 
 
-async def run(parent: Line) -> None:
+async def run(parent: MessagePipe) -> None:
     model, pool, options = set_up(settings := parent.receive(Settings))
     async with Prefill(pool, **options) as prefill, open_cache(pool, settings.cache) as cache:
         decode = parent.receive(Address)

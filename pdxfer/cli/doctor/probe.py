@@ -9,7 +9,7 @@ import torch
 from pydantic import BaseModel
 
 import pdxfer
-from pdxfer.cli.children import Line, serve
+from pdxfer.cli.children import MessagePipe, serve
 from pdxfer.cli.doctor.report import LaneTrial, Ucx
 
 _SPEC = pdxfer.KVSpec("pdxfer doctor", layers=2, kv_heads=2, head_dim=128, dtype="uint8")
@@ -31,15 +31,15 @@ class Order(BaseModel):
 
 def describe_ucx() -> Ucx:
     try:
-        from pdxfer.transport import _ucx, fabric, library
+        from pdxfer.transport.data import _ucx, contexts, loader
 
         context = _ucx.Context({})  # every transport, and no listener until there is a worker
     except (ImportError, RuntimeError) as error:
         raise pdxfer.TransportError(f"UCX was found, but does not work: {error}") from None
     transports: dict[str, list[str]] = {}
-    for name, device in fabric.transports_of(context):
+    for name, device in contexts.transports_of(context):
         transports.setdefault(name, []).append(device)
-    loaded = library.load()
+    loaded = loader.load()
     return Ucx(
         version=_ucx.version(),
         origin=loaded.origin,
@@ -49,7 +49,7 @@ def describe_ucx() -> Ucx:
     )
 
 
-async def take_part(parent: Line, order: Order) -> None:
+async def take_part(parent: MessagePipe, order: Order) -> None:
     trial = order.trial
     pool = pdxfer.KVPool(_SPEC, 8, device=trial.device)
     tensors = [tensor for layer in pool.layers for tensor in pool.layer(layer).values()]
@@ -76,7 +76,7 @@ async def take_part(parent: Line, order: Order) -> None:
             raise pdxfer.ChecksumMismatch("The bytes that arrived are not those that were sent.")
 
 
-def work(parent: Line) -> None:
+def work(parent: MessagePipe) -> None:
     logged = BufferingHandler(capacity=1000)
     logged.setLevel(logging.WARNING)
     logging.getLogger().handlers = [logged]

@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 
 from pdxfer._native import simd_levels
-from pdxfer.cache.gpu.cards import cards_of_gpu
-from pdxfer.cache.gpu.self_test import kernel_fault
+from pdxfer.cache.memory.gpu.cards import cards_of_gpu
+from pdxfer.cache.memory.gpu.self_test import kernel_fault
 from pdxfer.cli.children import Child
 from pdxfer.cli.doctor import probe
 from pdxfer.cli.doctor.report import Gpu, LaneTrial, RdmaPort, Report, Ucx

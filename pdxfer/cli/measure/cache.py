@@ -13,13 +13,13 @@ import numpy as np
 import torch
 import xxhash
 
+from pdxfer.cache.layout.spec import KVSpec
 from pdxfer.cache.pool import KVPool
-from pdxfer.cache.spec import KVSpec
 from pdxfer.cache.storage import open_storage
 from pdxfer.cache.tiered import TieredCache
-from pdxfer.cache.tiered.pending import Pending
 from pdxfer.cli.measure import cache_baselines as baselines
 from pdxfer.errors import ChecksumMismatch, InvalidArgument, StorageError
+from pdxfer.waiting import Pending
 
 PAGE_TOKENS = 64
 _LOOKUP_TOKENS = 128_000

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from pdxfer.cache.planner import Ids
+from pdxfer.cache.layout.planner import Ids
 from pdxfer.cache.pool import KVPool
 from pdxfer.cache.storage import Storage
 from pdxfer.cache.storage.file import FileStorage

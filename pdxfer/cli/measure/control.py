@@ -6,9 +6,9 @@ import zmq
 import zmq.asyncio
 
 from pdxfer.errors import AddressUnavailable, PeerUnreachable, ProtocolError
-from pdxfer.transport.addresses import Address
-from pdxfer.transport.keys import SharedKey
-from pdxfer.transport.packing import MAX_METADATA_BYTES, pack, unpack_mapping
+from pdxfer.transport.control.addresses import Address
+from pdxfer.transport.control.auth import SharedKey
+from pdxfer.transport.wire.codec import MAX_METADATA_BYTES, pack, unpack_mapping
 
 # Enough to import torch and fill a pool on a busy host.
 PATIENCE_SECONDS = 120

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 import zmq
 
-from pdxfer.cache.planner import Ids
+from pdxfer.cache.layout.planner import Ids
 from pdxfer.cli.measure.control import Control
 from pdxfer.cli.measure.workloads import Case, digest
 from pdxfer.errors import ChecksumMismatch
-from pdxfer.prefill.role import Prefill
-from pdxfer.transport.addresses import Address
+from pdxfer.prefill.api import Prefill
+from pdxfer.transport.control.addresses import Address
 from pdxfer.transport.options import Options, RoleOptions
 
 

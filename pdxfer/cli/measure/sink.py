@@ -12,9 +12,9 @@ from pydantic import BaseModel
 from pdxfer.cli import children
 from pdxfer.cli.measure.control import PATIENCE_SECONDS, Control
 from pdxfer.cli.measure.workloads import Case, digest
-from pdxfer.decode.role import Decode
+from pdxfer.decode.api import Decode
 from pdxfer.errors import InvalidState, PdxferError
-from pdxfer.transport.addresses import Address
+from pdxfer.transport.control.addresses import Address
 from pdxfer.transport.options import Options, RoleOptions
 
 
@@ -98,7 +98,7 @@ def local_sink(device: str, options: RoleOptions) -> Iterator[str]:
         child.process.kill()
 
 
-def _serve_parent(parent: children.Line) -> None:
+def _serve_parent(parent: children.MessagePipe) -> None:
     def announce(address: str) -> None:
         parent.send(_Listening(address=address))
 

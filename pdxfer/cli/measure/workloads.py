@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from pydantic import AfterValidator, BaseModel, Field
 
-from pdxfer.cache.planner import Ids
+from pdxfer.cache.layout.planner import Ids
+from pdxfer.cache.layout.shard import Shard
+from pdxfer.cache.layout.spec import KVSpec
 from pdxfer.cache.pool import KVPool
-from pdxfer.cache.shard import Shard
-from pdxfer.cache.spec import KVSpec
-from pdxfer.transport.messages import LaneChoice, Transport
+from pdxfer.transport.wire.messages import LaneChoice, Transport
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from pdxfer.cache.copier import Mark
+from pdxfer.cache.memory.copier import DeviceEvent
 from pdxfer.cache.tiered.pending import Load
+from pdxfer.decode.api import Decode
 from pdxfer.decode.incoming import Incoming
-from pdxfer.decode.role import Decode
 from pdxfer.errors import Aborted, InvalidState, PdxferError, Quarantined
 from pdxfer.integrations.vllm.metrics import Meter
 from pdxfer.integrations.vllm.orders import PREEMPTED, Fill, Ticket
@@ -41,9 +41,9 @@ class Arrival:
         for future in (self._blocks, self._cancelled):
             future.set_running_or_notify_cancel()  # so that a task that waits cannot cancel it
         self._load: Load | None = None
-        self._after: Mark = None
+        self._after: DeviceEvent = None
 
-    def fill(self, order: Fill, load: Load | None, after: Mark) -> None:
+    def fill(self, order: Fill, load: Load | None, after: DeviceEvent) -> None:
         """`after` stands for what vLLM has queued on the GPU, which may still touch the blocks."""
         self._load, self._after = load, after
         self._blocks.set_result(order)

@@ -7,9 +7,9 @@ from pdxfer.integrations.vllm.metrics import Meter
 from pdxfer.integrations.vllm.orders import PREEMPTED, Chunk, Stop
 from pdxfer.integrations.vllm.tasks import Tasks
 from pdxfer.integrations.vllm.tensors import Tensors
+from pdxfer.prefill.api import Prefill
 from pdxfer.prefill.outgoing import Outgoing
-from pdxfer.prefill.role import Prefill
-from pdxfer.transport.facade import blocking
+from pdxfer.waiting import blocking
 
 log = logging.getLogger(__name__)
 

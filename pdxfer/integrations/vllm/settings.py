@@ -5,10 +5,10 @@ import ipaddress
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from pdxfer.cache.parsing import seconds
 from pdxfer.cache.tiered import TieredCache
+from pdxfer.checks import seconds
 from pdxfer.errors import InvalidArgument
-from pdxfer.transport.addresses import Address, ip_of
+from pdxfer.transport.control.addresses import Address, ip_of
 from pdxfer.transport.options import Options, RoleOptions
 
 _OWN = {

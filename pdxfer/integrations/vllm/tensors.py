@@ -8,9 +8,9 @@ import torch
 from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
+from pdxfer.cache.layout.shard import Shard
+from pdxfer.cache.layout.spec import OPAQUE, KVSpec, LayerSpec, TensorSpec
 from pdxfer.cache.pool import KVPool
-from pdxfer.cache.shard import Shard
-from pdxfer.cache.spec import OPAQUE, KVSpec, LayerSpec, TensorSpec
 from pdxfer.errors import Unsupported
 
 _LAYER_NUMBER = re.compile(r"(?:^|\.)(\d+)(?:\.|$)")

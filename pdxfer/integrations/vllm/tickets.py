@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from vllm.v1.request import Request
 
-from pdxfer.cache.shard import MAX_RANKS
+from pdxfer.cache.layout.shard import MAX_RANKS
 from pdxfer.cache.tiered.hashing import page_keys
 from pdxfer.errors import InvalidArgument
 from pdxfer.integrations.vllm.orders import Prompt, Ticket
 from pdxfer.integrations.vllm.settings import Settings
-from pdxfer.transport.addresses import Address
+from pdxfer.transport.control.addresses import Address
 
 _MAX_TEXT = 256
 

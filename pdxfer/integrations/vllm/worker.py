@@ -12,8 +12,7 @@ from vllm.utils.network_utils import get_ip
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from pdxfer.cache.tiered import TieredCache
-from pdxfer.cache.tiered.pending import Pending
-from pdxfer.decode.role import Decode
+from pdxfer.decode.api import Decode
 from pdxfer.errors import PdxferError
 from pdxfer.integrations.vllm import orders
 from pdxfer.integrations.vllm.arrival import Arrival, Outcome, Remote
@@ -23,8 +22,9 @@ from pdxfer.integrations.vllm.orders import Greeting, Order, Orders, Prompt, Rep
 from pdxfer.integrations.vllm.settings import Settings
 from pdxfer.integrations.vllm.tasks import Tasks
 from pdxfer.integrations.vllm.tensors import Tensors
-from pdxfer.prefill.role import Prefill
-from pdxfer.transport.addresses import Address
+from pdxfer.prefill.api import Prefill
+from pdxfer.transport.control.addresses import Address
+from pdxfer.waiting import Pending
 
 log = logging.getLogger(__name__)
 

@@ -207,7 +207,7 @@ def _is_pinned(tensor):
 
 
 def install() -> None:
-    from pdxfer.cache.gpu import fallback
+    from pdxfer.cache.memory.gpu import fallback
 
     spec = importlib.util.spec_from_file_location("pdxfer._cuda", os.environ["PDXFER_FAKE_CUDA"])
     sys.modules["pdxfer._cuda"] = importlib.util.module_from_spec(spec)

@@ -78,5 +78,5 @@ def environment(sanitizer):
         # UCX's hook on madvise runs after a thread has left TSan, which also cannot follow OpenMP.
         "UCX_MEM_EVENTS": "no",
         "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": str(ROOT / "tests"),
+        "PYTHONPATH": f"{ROOT}/tests:{ROOT}/tests/support",
     }

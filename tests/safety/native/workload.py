@@ -14,7 +14,7 @@ class SanitizedModules:
         self._folder = Path(folder)
 
     def find_spec(self, name, *_):
-        if name in ("pdxfer._native", "pdxfer.transport._ucx"):
+        if name in ("pdxfer._native", "pdxfer.transport.data._ucx"):
             file = self._folder / f"{name.rpartition('.')[2]}.so"
             return importlib.util.spec_from_file_location(name, file)
 
@@ -82,5 +82,5 @@ if __name__ == "__main__":
         planted_bug(folder)
     else:
         asyncio.run(transfers())
-        for name in ("pdxfer._native", "pdxfer.transport._ucx"):
+        for name in ("pdxfer._native", "pdxfer.transport.data._ucx"):
             assert Path(sys.modules[name].__file__).parent == Path(folder)

@@ -1,0 +1,91 @@
+// A few threads that help their caller through a list of jobs.
+#pragma once
+
+#include <pthread.h>
+
+#include <atomic>
+#include <condition_variable>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace pdxfer {
+
+class CopyThreads {
+ public:
+  explicit CopyThreads(int helpers) : size_(helpers) {}
+
+  ~CopyThreads() {
+    {
+      std::lock_guard lock(mutex_);
+      closing_ = true;
+    }
+    wake_.notify_all();
+    for (std::thread& helper : helpers_) helper.join();
+  }
+
+  // Calls job(0) to job(count - 1), and returns when all have. Several threads may call it at once.
+  // The caller works too, so it never waits for a helper that has no core to run on.
+  void run(size_t count, const std::function<void(size_t)>& job) {
+    auto batch = std::make_shared<Batch>(job, count);
+    if (count > 1 && size_ > 0) {
+      {
+        std::lock_guard lock(mutex_);
+        while (helpers_.size() < size_) helpers_.emplace_back([this] { help(); });
+        newest_ = batch;
+      }
+      wake_.notify_all();
+    }
+    batch->work();
+    batch->wait();
+  }
+
+ private:
+  struct Batch {
+    Batch(const std::function<void(size_t)>& each, size_t jobs) : job(each), count(jobs) {}
+
+    const std::function<void(size_t)>& job;
+    const size_t count;
+    std::atomic<size_t> next = 0;
+    std::atomic<uint32_t> done = 0;
+
+    bool has_work() const { return next < count; }
+
+    void work() {
+      for (size_t index; (index = next++) < count;) {
+        job(index);
+        if (++done == count) done.notify_one();
+      }
+    }
+
+    // The last jobs end within microseconds, which is less than it takes to sleep and wake.
+    void wait() {
+      for (int tries = 0; tries < 64 && done != count; ++tries) std::this_thread::yield();
+      for (uint32_t seen; (seen = done) != count;) done.wait(seen);
+    }
+  };
+
+  void help() {
+    pthread_setname_np(pthread_self(), "pdxfer-copy");
+    std::unique_lock lock(mutex_);
+    while (true) {
+      wake_.wait(lock, [this] { return closing_ || (newest_ && newest_->has_work()); });
+      if (closing_) return;
+      std::shared_ptr<Batch> batch = newest_;
+      lock.unlock();
+      batch->work();
+      lock.lock();
+    }
+  }
+
+  const size_t size_;
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  std::shared_ptr<Batch> newest_;
+  std::vector<std::thread> helpers_;
+  bool closing_ = false;
+};
+
+}  // namespace pdxfer

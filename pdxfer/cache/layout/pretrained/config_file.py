@@ -1,0 +1,66 @@
+"""Finds and reads a model's config.json."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from pdxfer.checks import user_path
+from pdxfer.errors import InvalidArgument, Unsupported
+
+_NAME = "config.json"
+_LONGEST = 16 << 20
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)", re.ASCII)
+
+
+def read_config(source: str | os.PathLike[str], revision: str | None) -> tuple[str, dict[str, Any]]:
+    """The model's name and its configuration. A local model is named by its folder's full path."""
+    if not isinstance(source, str | os.PathLike) or not (written := str(source).strip()):
+        raise InvalidArgument(f"The model is {source!r}. Give a hub name, a folder or a {_NAME}.")
+    path = user_path("The model", written)
+    try:
+        if path.is_dir():
+            return model_name(written), _parse(path / _NAME)
+        if path.exists():
+            return model_name(str(path.parent)), _parse(path)
+    except OSError as error:
+        raise InvalidArgument(f"The configuration of {written} cannot be read: {error}") from None
+    if not isinstance(source, str) or not _HUB_NAME.fullmatch(written):
+        raise InvalidArgument(f"{written} is no file or folder, and no hub name like org/name.")
+    return written, _parse(_download(written, revision))
+
+
+def model_name(source: str) -> str:
+    """One name for a folder however it is spelled. A hub name stays as it is."""
+    path = user_path("The model", source)
+    return str(path.resolve()) if source and path.is_dir() else source
+
+
+def _download(name: str, revision: str | None) -> Path:
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError:
+        raise Unsupported(
+            f"{name} is no local folder, and a download needs: pip install huggingface_hub"
+        ) from None
+    try:
+        return Path(hf_hub_download(name, _NAME, revision=revision))
+    except Exception as error:  # its HTTP client's errors share no base with its own
+        raise InvalidArgument(
+            f"{name} is no local folder, and the download of its {_NAME} failed: {error}"
+        ) from error
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        raw = file.read(_LONGEST + 1)
+    if len(raw) > _LONGEST:
+        raise InvalidArgument(f"{path} has over {_LONGEST:,} bytes, so it is no {_NAME}.")
+    try:
+        config = json.loads(raw)  # from bytes, it detects UTF-16 and skips a BOM
+    except (ValueError, RecursionError) as error:
+        raise InvalidArgument(f"{path} is not JSON: {error}") from None
+    if not isinstance(config, dict):
+        raise InvalidArgument(f"{path} holds a {type(config).__name__}, not a JSON object.")
+    return config

@@ -1,0 +1,57 @@
+"""Host memory that another process on this host can map."""
+
+import fcntl
+import logging
+import os
+import weakref
+
+import torch
+
+from pdxfer._native import map_memory
+from pdxfer.cache.memory.limits import memory_limits
+from pdxfer.errors import OutOfMemory
+
+log = logging.getLogger(__name__)
+
+
+class HostMemory:
+    """A mapping that lasts as long as this object, or any tensor made from it.
+
+    It is a memfd, which needs no /dev/shm and which the kernel frees with its last user, however
+    that ends. `fd` is None where the system forbids memfds, and for a peer's memory.
+    """
+
+    def __init__(self, fd: int, size: int, fresh: bool) -> None:
+        self.bytes = torch.from_numpy(map_memory(fd, size, fresh))
+        self.address, self.size = self.bytes.data_ptr(), size
+        self.fd = fd if fresh and fd >= 0 else None
+        if self.fd is not None:
+            weakref.finalize(self, os.close, fd)
+
+    @classmethod
+    def allocate(cls, size: int, name: str) -> "HostMemory":
+        """Zeroed memory, with its pages in place so that no transfer waits for a page fault."""
+        # The kernel grants a memfd of any size, and kills the process that fills it.
+        if size > (available := memory_limits()[1]):
+            raise OutOfMemory(f"The {name} needs {size:,} bytes, and {available:,} are available.")
+        fd = -1
+        try:
+            fd = os.memfd_create(f"pdxfer-{name}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        except OSError as error:
+            log.warning("No shared memory (%s), so peers cannot map the %s.", error, name)
+        try:
+            if fd >= 0:
+                os.ftruncate(fd, size)
+                fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+            return cls(fd, size, fresh=True)
+        except OSError as error:
+            if fd >= 0:
+                os.close(fd)
+            raise OutOfMemory(f"The {name} cannot have {size:,} bytes: {error}.") from error
+
+    @classmethod
+    def attach(cls, fd: int) -> "HostMemory":
+        """Maps all of a peer's memfd, which the caller may then close. Raises OSError."""
+        if not fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+            raise OSError("the memory could shrink under a copy")
+        return cls(fd, os.fstat(fd).st_size, fresh=False)

@@ -1,0 +1,1 @@
+"""The control path: messages over ZeroMQ, and the thread that reads them."""
