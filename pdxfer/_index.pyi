@@ -15,11 +15,21 @@ def pack_tokens(ids: Sequence[int], /) -> bytes:
 def chain_keys(seed: bytes, tokens: bytes, page_bytes: int, /) -> list[bytes]:
     """For each whole page, the SHA-256 of the key before it (at first `seed`) and the page."""
 
+def try_lock_byte(fd: int, byte: int, kind: int, /) -> bool:
+    """F_OFD_SETLK, which some builds of Python lack. False means that a holder is in the way."""
+
 class PrefixIndex:
     """A call raises Timeout if another member keeps the lock for `timeout` seconds."""
 
     def __init__(
-        self, memory: NDArray[np.uint8], pages: int, member: int, create: bool, timeout: float, /
+        self,
+        memory: NDArray[np.uint8],
+        pages: int,
+        member: int,
+        create: bool,
+        timeout: float,
+        lock_fd: int,
+        /,
     ) -> None: ...
     @staticmethod
     def bytes_for(pages: int, /) -> int: ...
@@ -29,6 +39,7 @@ class PrefixIndex:
     def use(self, ids: _Ids, /) -> _Ids: ...
     def oldest(self, count: int, /) -> _Ids: ...
     def keys(self, ids: _Ids, /) -> bytes: ...
+    def hold_again(self, ids: _Ids, /) -> None: ...
     def release(self, ids: _Ids, /) -> None: ...
     def evict(self, ids: _Ids, /) -> None: ...
     def clear(self) -> None: ...

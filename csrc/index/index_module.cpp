@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <memory>
 
+#include "index/byte_lock.h"
 #include "index/prefix_index.h"
 #include "index/sha256.h"
 
@@ -25,14 +26,14 @@ void check_member(int member) {
 }
 
 void make_index(PrefixIndex* self, Memory memory, int64_t pages, int member, bool create,
-                double timeout) {
+                double timeout, int lock_fd) {
   check_member(member);
   if (pages < 1 || pages >= INT32_MAX || memory.size() < PrefixIndex::bytes_for(pages) ||
       reinterpret_cast<uintptr_t>(memory.data()) % 8) {
     throw std::invalid_argument("the memory does not fit an index of that many pages");
   }
   nb::gil_scoped_release unlocked;
-  new (self) PrefixIndex(memory.data(), pages, member, create, timeout);
+  new (self) PrefixIndex(memory.data(), pages, member, create, timeout, lock_fd);
 }
 
 std::span<const Key> as_keys(const nb::bytes& joined) {
@@ -89,6 +90,9 @@ void bind_index(nb::module_& module) {
       std::rethrow_exception(thrown);
     } catch (const IndexBusy& error) {
       PyErr_SetString(nb::module_::import_("pdxfer.errors").attr("Timeout").ptr(), error.what());
+    } catch (const std::system_error& error) {
+      errno = error.code().value();
+      PyErr_SetFromErrno(PyExc_OSError);
     }
   });
   nb::class_<PrefixIndex>(module, "PrefixIndex")
@@ -120,6 +124,7 @@ void bind_index(nb::module_& module) {
              for (int64_t id : held(self, ids)) keys.push_back(self.key(id));
              return nb::bytes(keys.data(), keys.size() * sizeof(Key));
            })
+      .def("hold_again", [](Self self, const PageIds& ids) { self.hold_again(held(self, ids)); })
       .def(
           "release", [](Self self, const PageIds& ids) { self.release(held(self, ids)); },
           Unlocked())
@@ -149,5 +154,6 @@ void bind_index(nb::module_& module) {
 NB_MODULE(_index, module) {
   module.def("pack_tokens", pdxfer::pack_tokens, nanobind::arg().noconvert());
   module.def("chain_keys", pdxfer::chain_keys);
+  module.def("try_lock_byte", pdxfer::try_lock_byte);
   pdxfer::bind_index(module);
 }

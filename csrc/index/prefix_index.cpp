@@ -2,67 +2,80 @@
 
 #include <algorithm>
 #include <bit>
-#include <cerrno>
+#include <chrono>
 #include <cstring>
-#include <ctime>
+#include <thread>
 #include <utility>
+
+#include "index/byte_lock.h"
 
 namespace pdxfer {
 namespace {
 
 size_t buckets_for(int64_t pages) { return std::bit_ceil(uint64_t(pages) * 2); }
 
-timespec after(double seconds) {
-  timespec now;
-  clock_gettime(CLOCK_REALTIME, &now);
-  const int64_t nanoseconds = now.tv_nsec + int64_t(std::min(seconds, 1e9) * 1e9);
-  return {now.tv_sec + nanoseconds / 1'000'000'000, nanoseconds % 1'000'000'000};
-}
+using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
 
 }  // namespace
 
-// The kernel hands a robust mutex on when its owner dies, and says so.
+// A mutex keeps this member's threads apart, and a lock on a byte of the file keeps members apart.
+//
+// A robust mutex in the shared memory would not do. It knows its owner by thread id, and those
+// repeat across PID namespaces: when a waiter in one container is killed, the kernel takes it for
+// the owner in another, and lets a third process in.
 class PrefixIndex::Lock {
  public:
-  explicit Lock(PrefixIndex& index) : mutex_(&index.header_->mutex) {
-    const timespec deadline = after(index.timeout_);
-    const int result = pthread_mutex_timedlock(mutex_, &deadline);
-    if (result == EOWNERDEAD) {
-      index.rebuild();
-      pthread_mutex_consistent(mutex_);
-    } else if (result != 0) {
-      throw IndexBusy("Another process has kept the shared host pool locked. Is it stopped?");
+  explicit Lock(PrefixIndex& index) : index_(index), threads_(index.mutex_, std::defer_lock) {
+    if (index.lock_fd_ == kNoFile) {
+      threads_.lock();
+    } else {
+      wait_for_other_members();
     }
+    // The flag is still set if the last holder died in the middle of a change.
+    if (index.header_->changing.exchange(true)) index.rebuild();
     index.settle_releases();
   }
   Lock(const Lock&) = delete;
-  ~Lock() { pthread_mutex_unlock(mutex_); }
+  ~Lock() {
+    index_.header_->changing = false;
+    if (index_.lock_fd_ != kNoFile) try_lock_byte(index_.lock_fd_, kLockByte, F_UNLCK);
+  }
 
  private:
-  pthread_mutex_t* mutex_;
+  // File locks have no timed wait, so this polls, and less often the longer it has waited.
+  void wait_for_other_members() {
+    for (const auto began = Clock::now();;) {
+      threads_.lock();
+      if (try_lock_byte(index_.lock_fd_, kLockByte, F_WRLCK)) return;
+      threads_.unlock();
+      const Seconds waited = Clock::now() - began;
+      if (waited.count() > index_.timeout_) {
+        throw IndexBusy("Another process has kept the shared host pool locked. Is it stopped?");
+      }
+      std::this_thread::sleep_for(std::clamp(waited / 16, Seconds(1e-6), Seconds(2e-3)));
+    }
+  }
+
+  PrefixIndex& index_;
+  std::unique_lock<std::mutex> threads_;
 };
 
 size_t PrefixIndex::bytes_for(int64_t pages) {
   return sizeof(Header) + (pages + 1) * sizeof(Page) + buckets_for(pages) * sizeof(int32_t);
 }
 
-PrefixIndex::PrefixIndex(void* memory, int64_t pages, int member, bool create, double timeout)
+PrefixIndex::PrefixIndex(void* memory, int64_t pages, int member, bool create, double timeout,
+                         int lock_fd)
     : size_(int32_t(pages)),
       me_(uint64_t{1} << member),
       timeout_(timeout),
+      lock_fd_(lock_fd),
       header_(static_cast<Header*>(memory)),
       pages_(reinterpret_cast<Page*>(header_ + 1)),
       buckets_(reinterpret_cast<int32_t*>(pages_ + pages + 1)),
       holds_(pages) {
-  if (create) {
-    pthread_mutexattr_t attributes;
-    pthread_mutexattr_init(&attributes);
-    pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
-    pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
-    pthread_mutex_init(&header_->mutex, &attributes);
-    pthread_mutexattr_destroy(&attributes);
-    rebuild();
-  }
+  if (create) rebuild();
   dismiss(member);  // whoever had this number before
   Lock lock(*this);
   header_->members |= me_;
@@ -136,6 +149,11 @@ PrefixIndex::Ids PrefixIndex::oldest(int64_t count) {
   }
   for (int64_t id : ids) hold(id);
   return ids;
+}
+
+void PrefixIndex::hold_again(IdSpan ids) {
+  // The pages are held already, so nothing that other members can see changes.
+  for (int64_t id : ids) ++holds_[id];
 }
 
 void PrefixIndex::release(IdSpan ids) {

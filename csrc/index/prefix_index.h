@@ -2,8 +2,6 @@
 // and any of them may be killed at any instruction.
 #pragma once
 
-#include <pthread.h>
-
 #include <array>
 #include <atomic>
 #include <cstdint>
@@ -30,6 +28,9 @@ class PrefixIndex {
   using Ids = std::vector<int64_t>;
   using IdSpan = std::span<const int64_t>;
   static constexpr int kMostMembers = 64;
+  static constexpr int kNoFile = -1;
+  // The byte of the shared file whose lock guards the index. shared_pool.py uses those before it.
+  static constexpr int kLockByte = kMostMembers + 2;
 
   struct Counts {
     int64_t free, cached, held, evicted;
@@ -37,8 +38,10 @@ class PrefixIndex {
 
   static size_t bytes_for(int64_t pages);
 
-  // With `create`, the memory must be zeroed, and nobody else may be using it yet.
-  PrefixIndex(void* memory, int64_t pages, int member, bool create, double timeout);
+  // With `create`, the memory must be zeroed, and nobody else may be using it yet. Members
+  // that share the memory each open one file for themselves, and give it as `lock_fd`. It must stay
+  // open for as long as this object lives. An index with one member needs none.
+  PrefixIndex(void* memory, int64_t pages, int member, bool create, double timeout, int lock_fd);
 
   // The pages of the longest run of leading keys.
   Ids match(std::span<const Key> keys);
@@ -51,6 +54,8 @@ class PrefixIndex {
   // The pages that eviction would take first.
   Ids oldest(int64_t count);
   Key key(int64_t id) const { return pages_[id].key; }
+  // Adds a hold to pages that this member holds. It takes one more release to end.
+  void hold_again(IdSpan ids);
   // Never fails: if the lock cannot be had, the next call that gets it does the work.
   void release(IdSpan ids);
   // As release, but evicts those that nobody else holds.
@@ -79,7 +84,7 @@ class PrefixIndex {
   };
 
   struct Header {
-    pthread_mutex_t mutex;
+    std::atomic<bool> changing;  // set while a member has the lock
     uint64_t members, clock;
     int64_t evicted;
     int64_t free, cached, idle;  // derived
@@ -101,6 +106,8 @@ class PrefixIndex {
   const int32_t size_;
   const uint64_t me_;
   const double timeout_;
+  const int lock_fd_;
+  std::mutex mutex_;
   Header* const header_;
   // Pages that nobody holds form a ring with pages_[size_]: the free ones, then oldest to newest.
   Page* const pages_;

@@ -5,11 +5,20 @@ from importlib.metadata import entry_points
 from os import PathLike
 
 from pdxfer.cache.host.pool import Buffers
-from pdxfer.cache.storage.base import PageFormat, Part, Storage, Usage
+from pdxfer.cache.storage.base import BuffersInUse, PageFormat, Part, Storage, Usage
 from pdxfer.cache.storage.url import StorageUrl
 from pdxfer.errors import InvalidArgument, Unsupported
 
-__all__ = ["Buffers", "PageFormat", "Part", "Storage", "StorageUrl", "Usage", "open_storage"]
+__all__ = [
+    "Buffers",
+    "BuffersInUse",
+    "PageFormat",
+    "Part",
+    "Storage",
+    "StorageUrl",
+    "Usage",
+    "open_storage",
+]
 
 _BUILT_IN = {"file": "FileStorage", "hf3fs": "Hf3fsStorage", "mooncake": "MooncakeStorage"}
 

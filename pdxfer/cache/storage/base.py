@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
@@ -9,7 +10,7 @@ import torch
 
 from pdxfer.cache.host.pool import Buffers
 from pdxfer.cache.layout.shard import Shard
-from pdxfer.errors import InvalidArgument, Unsupported
+from pdxfer.errors import InvalidArgument, StorageError, Unsupported
 
 
 @dataclass(frozen=True)
@@ -59,12 +60,24 @@ class Usage(NamedTuple):
     nbytes: int
 
 
+class BuffersInUse(StorageError):
+    """Raised by a `put` or `get` that has given up on I/O which it could not take back.
+
+    The batch has failed, and that I/O may still read or write its buffers. The back end sets the
+    result of `released` once it cannot, and the caller keeps the buffers out of use until then.
+    """
+
+    def __init__(self, message: str, released: Future[None]) -> None:
+        super().__init__(message)
+        self.released = released
+
+
 class Storage(ABC):
     """Pages by key. It is made from a StorageUrl, and called from several threads at once.
 
-    Calls block. When one returns or raises, nothing may touch its buffers any more. `buffers` has
-    an entry for each of the format's parts, with a row for each key. Raise StorageError when the
-    whole store is out of reach; the cache takes that as misses.
+    Calls block. When one returns or raises, nothing may touch its buffers any more, unless it
+    raises BuffersInUse. `buffers` has an entry for each of the format's parts, with a row for each
+    key. Raise StorageError when the whole store is out of reach; the cache takes that as misses.
     """
 
     allocator: Callable[[int], torch.Tensor] | None = None

@@ -1,7 +1,6 @@
 """A folder of page files that several processes share: its names, its version and its size cap."""
 
 import contextlib
-import fcntl
 import json
 import os
 import re
@@ -11,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pdxfer.cache.lock_file import LockFile
 from pdxfer.cache.storage.base import PageFormat, Usage
 from pdxfer.cache.storage.page_file import VERSION
 from pdxfer.cache.workers import poll
@@ -105,11 +105,10 @@ class Folder:
         """
         if self.cap is None:
             return
-        fd = os.open(self.root / "booked", os.O_RDWR | os.O_CREAT, 0o666)
-        with os.fdopen(fd, "r+b", 0) as tally:
-            if not poll(lambda: _try_lock(fd), _LOCK_SECONDS):
+        with LockFile(self.root / "booked", os.O_RDWR | os.O_CREAT) as tally:
+            if not poll(tally.try_flock, _LOCK_SECONDS):
                 raise StorageError(f"Another process has kept {self.root} locked for too long.")
-            booked = int.from_bytes(tally.read(8), "little")
+            booked = int.from_bytes(os.pread(tally.fd, 8, 0), "little")
             if not self._counted or booked + nbytes > self.cap:
                 booked = self._evict(self.cap - nbytes, int(self.cap * _EVICT_TO) - nbytes)
                 self._counted = True
@@ -118,7 +117,7 @@ class Folder:
             # At its full length from now on, so that an eviction counts it.
             with draft.open("wb") as file:
                 file.truncate(nbytes)
-            os.pwrite(fd, (booked + nbytes).to_bytes(8, "little"), 0)
+            os.pwrite(tally.fd, (booked + nbytes).to_bytes(8, "little"), 0)
 
     def _evict(self, above: int, down_to: int) -> int:
         # Drafts first: one that is renamed meanwhile then counts twice, and not never.
@@ -188,11 +187,3 @@ def _listing(folder: str | Path) -> list[os.DirEntry[str]]:
         return list(os.scandir(os.fspath(folder)))
     except (FileNotFoundError, NotADirectoryError):
         return []
-
-
-def _try_lock(fd: int) -> bool:
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

@@ -11,8 +11,9 @@ from pdxfer.cache.layout.planner import Ids
 
 
 def private_index(pages: int) -> PrefixIndex:
-    """Only this process's threads take its lock, so it needs no time-out."""
-    return PrefixIndex(np.zeros(PrefixIndex.bytes_for(pages), np.uint8), pages, 0, True, math.inf)
+    """Only this process's threads take its lock, so it needs no time-out and no file."""
+    memory = np.zeros(PrefixIndex.bytes_for(pages), np.uint8)
+    return PrefixIndex(memory, pages, 0, True, math.inf, -1)
 
 
 class Lease:

@@ -12,8 +12,8 @@ import mmap
 import os
 import re
 import stat
-import struct
 import threading
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -27,13 +27,14 @@ from pdxfer.cache.host.budget import HostBudget
 from pdxfer.cache.host.layout import ALIGNMENT, aligned
 from pdxfer.cache.host.pool import HostPool
 from pdxfer.cache.layout.shard import Shard
+from pdxfer.cache.lock_file import LockFile
 from pdxfer.cache.pool import KVPool
 from pdxfer.cache.tiered.stored_format import fingerprint, geometry
 from pdxfer.cache.workers import poll
 from pdxfer.errors import InvalidArgument, OutOfMemory, Overloaded, SpecMismatch, Timeout
 
 # Changes with the file's layout, or the index's.
-_VERSION = 1
+_VERSION = 2
 _HUGE_PAGE = 2 << 20
 _HEADER_BYTES = 8 * ALIGNMENT
 # Byte n stands for member n. The door is held to come or go, and everyone inside shares the room.
@@ -81,7 +82,7 @@ class SharedHostPool(HostPool):
         self._path = shared_path(self._name, self._layout.shard)
         try:
             self._wait_at_door()
-            self._cleanup.callback(os.close, self._fd)
+            self._cleanup.callback(self._locks.close)
             self._cleanup.callback(self._leave)
             # After a failure the door stays shut until `_leave`, so nobody joins half a pool.
             start = self._join(budget)
@@ -108,9 +109,10 @@ class SharedHostPool(HostPool):
 
     def _enter(self) -> bool:
         """Opens the file and takes its door."""
-        self._fd = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        self._locks = LockFile(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        self._fd = self._locks.fd
         with contextlib.ExitStack() as failure:
-            failure.callback(os.close, self._fd)
+            failure.callback(self._locks.close)
             found = os.fstat(self._fd)
             if found.st_uid != os.geteuid() or not stat.S_ISREG(found.st_mode):
                 raise PermissionError("it is not a file of this user's")
@@ -151,16 +153,26 @@ class SharedHostPool(HostPool):
         self._member = member
         self._cleanup.callback(self._lock, member, fcntl.F_UNLCK)
         memory = self._map(0, start)[_HEADER_BYTES:]
-        self.index = PrefixIndex(memory, self.pages, member, first, self._timeout)
+        # The index keeps its memory alive, and so its file too, however late its last call comes.
+        index_lock = LockFile(self._reopening_path())
+        weakref.finalize(memory, index_lock.close).atexit = False
+        self.index = PrefixIndex(memory, self.pages, member, first, self._timeout, index_lock.fd)
         # Its mapping would keep the whole file in memory.
         self._cleanup.callback(delattr, self, "index")
         return start
 
     def _map(self, offset: int, nbytes: int) -> NDArray[np.uint8]:
-        mapping = mmap.mmap(self._fd, nbytes, mmap.MAP_SHARED | mmap.MAP_POPULATE, offset=offset)
+        # A mapping keeps its open file, also in a forked child, so that file must have no locks.
+        with self._reopening_path().open("r+b") as file:
+            flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+            mapping = mmap.mmap(file.fileno(), nbytes, flags, offset=offset)
         with contextlib.suppress(OSError):
             mapping.madvise(mmap.MADV_HUGEPAGE)
         return np.frombuffer(mapping, np.uint8)
+
+    def _reopening_path(self) -> Path:
+        """Opens the very file that this pool has, even if its name has been given to another."""
+        return Path(f"/proc/self/fd/{self._fd}")
 
     def _agreed_pages(self, ours: dict[str, object]) -> int:
         try:
@@ -180,14 +192,9 @@ class SharedHostPool(HostPool):
         self._lock(_ROOM, fcntl.F_UNLCK)
         if inside and self._lock(_ROOM, fcntl.F_WRLCK) and os.fstat(self._fd).st_nlink:
             self._path.unlink(missing_ok=True)
-        # A mapping that outlives the pool would keep its locks.
         self._lock(_ROOM, fcntl.F_UNLCK)
         self._lock(_DOOR, fcntl.F_UNLCK)
 
     def _lock(self, byte: int, kind: int) -> bool:
         """Locks of an open file, not of a process, so that one process may join twice."""
-        try:
-            fcntl.fcntl(self._fd, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, 0, byte, 1, 0))
-        except BlockingIOError:
-            return False
-        return True
+        return self._locks.try_lock_byte(byte, kind)

@@ -1,7 +1,7 @@
 """Moves pages between the host pool and storage, in the background and in batches.
 
 Only this module's own threads call the back end. A request waits for them with a deadline and may
-give up, while they keep their pages held until the back end has returned.
+give up, while they keep their pages held until the back end can no longer touch them.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from typing import TypeVar
 from pdxfer._index import PrefixIndex
 from pdxfer.cache.host.pool import Buffers, HostPool
 from pdxfer.cache.layout.planner import Ids
-from pdxfer.cache.storage import Storage
+from pdxfer.cache.storage import BuffersInUse, Storage
 from pdxfer.cache.tiered.hashing import KEY_BYTES
 from pdxfer.cache.tiered.pending import Request
 from pdxfer.cache.tiered.prefix import Lease
@@ -30,6 +30,8 @@ T = TypeVar("T")
 
 # After an error the back end is left alone for this long, so that a backlog fails at once.
 _REST_SECONDS = 1.0
+# A back end that still uses this share of the host pool for failed batches is given no more.
+_MOST_QUARANTINED_SHARE = 0.25
 
 
 class StorageTier:
@@ -52,7 +54,13 @@ class StorageTier:
         self._askers = Workers("ask", 4)
         self._readers = Workers("prefetch", storage.batches_in_flight)
         self._writers = Workers("backup", storage.batches_in_flight)
+        self._remover = Workers("remove", 1)
         self._lock = threading.Lock()
+        # The number of pages in each failed batch that the back end may still touch. The future
+        # ends when those pages have been released.
+        self._quarantined: dict[Future[None], int] = {}
+        self._late_writes: set[Future[None]] = set()
+        self._invalidations = 0
         self._fetching: dict[bytes, Future[None]] = {}
         self._calls_began: dict[int, float] = {}
         self._rest_until = 0.0
@@ -151,21 +159,48 @@ class StorageTier:
 
     @contextlib.contextmanager
     def emptied(self, request: Request) -> Iterator[None]:
-        """Keeps storage out of use while the block runs, and until its pages are removed."""
-        self.suspended = True
-        yield
+        """Keeps storage out of use while the block runs, and until its pages are removed.
+
+        The removal goes on if the request is cancelled or runs out of time, since storage cannot
+        be used again before it has ended.
+        """
+        with self._lock:
+            self._invalidations += 1
+            self.suspended, invalidation = True, self._invalidations
+        for queued in self._remover.unfinished():
+            queued.cancel()
+        try:
+            yield
+        except Exception as error:
+            log.warning("Storage is left alone until an invalidate() succeeds: %s", error)
+            raise
+        removal = self._remover.submit(partial(self._remove_stored, invalidation))
+        if not Request(request.timeout).wait(removal):
+            problem = (
+                f"The stored pages have not been removed after {request.timeout} s. This cache "
+                "leaves storage alone until they are."
+            )
+            log.warning("%s", problem)
+            raise StorageError(problem)
+        removal.result()
+
+    def _remove_stored(self, invalidation: int) -> None:
         # A write that began before could land after the removal.
-        if not wait(self._writers.unfinished(), request.timeout).not_done:
-            removal = self._askers.submit(partial(self._storage.clear, self._form))
-            if request.wait(removal) and not removal.exception():
-                self.suspended = False
-                return
-            if removal.done():
-                log.warning("Storage failed: %s", removal.exception())
-        raise StorageError(
-            "The stored pages could not be removed. This cache leaves storage alone until an "
-            "invalidate() succeeds."
-        )
+        wait(self._writers.unfinished())
+        with self._lock:
+            late_writes = list(self._late_writes)
+        wait(late_writes)
+        try:
+            self._storage.clear(self._form)
+        except Exception as error:
+            problem = (
+                f"The stored pages could not be removed ({error}). This cache leaves storage "
+                "alone until an invalidate() succeeds."
+            )
+            log.warning("%s", problem)
+            raise StorageError(problem) from error
+        with self._lock:
+            self.suspended = invalidation != self._invalidations
 
     def close(self) -> bool:
         """Finishes the backups. False means that the back end is stuck, and may yet use pages."""
@@ -173,12 +208,17 @@ class StorageTier:
             if not self._stuck():
                 self.flush(Request(self._timeout))
         # Readers first, since they may start writes.
-        crews = (self._askers, self._readers, self._writers)
+        crews = (self._askers, self._readers, self._writers, self._remover)
         for crew in crews:
             for job in crew.unfinished():
                 job.cancel()
         idle = [crew.close(0.1 if self._stuck() else self._timeout + 1) for crew in crews]
-        return all(idle)
+        if all(idle) and self._quarantined:
+            # Closing the back end is the last way to end its I/O, and that may hang too.
+            closer = Workers("close", 1)
+            closer.submit(self._storage.close)
+            idle.append(closer.close(self._timeout))
+        return all(idle) and not self._quarantined
 
     def _start_batch(self, keys: Sequence[bytes], lease: Lease) -> Future[None]:
         """Requests for the same prefix share one read."""
@@ -194,8 +234,7 @@ class StorageTier:
             self.reserve(lease, Request(self._timeout))
             if count := len(lease.reserved):
                 batch = keys[len(lease) : len(lease) + count]
-                buffers = self._buffers(lease.reserved)
-                whole = self._call([False] * count, self._storage.get, self._form, batch, buffers)
+                whole = self._move(batch, lease.reserved, write=False)
                 good = [*whole[:count], False].index(False)
                 lease.publish(good, uses=0)
                 self._add("fetched_pages", good)
@@ -244,18 +283,50 @@ class StorageTier:
         return job
 
     def _put(self, keys: Sequence[bytes], pages: Ids) -> None:
-        none = [False] * len(keys)
-        stored = sum(self._call(none, self._storage.put, self._form, keys, self._buffers(pages)))
+        stored = sum(self._move(keys, pages, write=True))
         self._add("backed_up_pages", stored)
         self._add("lost_pages", len(keys) - stored)
         self._add("batches", 1)
+
+    def _move(self, keys: Sequence[bytes], pages: Ids, *, write: bool) -> list[bool]:
+        """Writes or reads held pages, and says for each whether that worked."""
+
+        def move() -> list[bool]:
+            call = self._storage.put if write else self._storage.get
+            try:
+                return call(self._form, keys, self._buffers(pages))
+            except BuffersInUse as error:
+                self._quarantine(pages, error.released, write=write)
+                raise
+
+        return self._call([False] * len(keys), move)
+
+    def _quarantine(self, pages: Ids, released: Future[None], *, write: bool) -> None:
+        """Keeps pages from other prompts until the back end says that it cannot touch them."""
+        ended: Future[None] = Future()
+        self._index.hold_again(pages)
+        with self._lock:
+            self._quarantined[ended] = len(pages)
+            if write:
+                self._late_writes.add(ended)
+
+        def release(_: Future[None]) -> None:
+            if released.cancelled() or released.exception():
+                return  # The back end could not stop its I/O, so the pages stay held for good.
+            self._index.release(pages)
+            with self._lock:
+                del self._quarantined[ended]
+                self._late_writes.discard(ended)
+            ended.set_result(None)
+
+        released.add_done_callback(release)
 
     def _buffers(self, pages: Ids) -> list[Buffers]:
         return self._naming.split(self._host.buffers(pages))
 
     def _call(self, miss: T, method: Callable[..., T], *arguments: object) -> T:
         """Whatever goes wrong in a back end is a miss and a log line."""
-        if self.suspended or time.monotonic() < self._rest_until:
+        if self._left_alone():
             return miss
         self._calls_began[threading.get_ident()] = time.monotonic()
         try:
@@ -274,7 +345,16 @@ class StorageTier:
         return now - min(list(self._calls_began.values()), default=now) >= self._timeout
 
     def _usable(self) -> bool:
-        return not (self.suspended or time.monotonic() < self._rest_until or self._stuck())
+        return not (self._left_alone() or self._stuck())
+
+    def _left_alone(self) -> bool:
+        with self._lock:
+            quarantined = sum(self._quarantined.values())
+        return (
+            self.suspended
+            or time.monotonic() < self._rest_until
+            or quarantined >= self._host.pages * _MOST_QUARANTINED_SHARE
+        )
 
     def _add(self, name: str, count: int) -> None:
         with self._lock:

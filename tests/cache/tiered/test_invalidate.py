@@ -80,3 +80,28 @@ def test_named_weights_keep_each_others_pages(tmp_path):
         save(cache, B)
     assert (restore(tmp_path, A), restore(tmp_path, B)) == (64, 0)
     assert restore(tmp_path, B, weights="step 2") == 64
+
+
+def test_a_cancelled_invalidation_still_ends_and_storage_comes_back(gated, tmp_path):
+    with small_cache(16, gated) as cache:
+        gated.pause("put")
+        save(cache, A)
+        eventually(lambda: gated.calls["put"])
+        cache.invalidate().cancel()
+        gated.resume()
+        save(cache, B)
+        assert cache.flush().result()
+    assert (restore(tmp_path, A), restore(tmp_path, B)) == (0, 64)
+
+
+def test_storage_comes_back_when_a_late_removal_ends(gated, tmp_path, caplog):
+    with small_cache(16, gated, timeout=0.3) as cache:
+        gated.pause("put")
+        save(cache, A)
+        eventually(lambda: gated.calls["put"])
+        with pytest.raises(pdxfer.StorageError, match="not been removed"):
+            cache.invalidate().result()
+        assert "not been removed" in caplog.text
+        gated.resume()
+        eventually(lambda: save(cache, B) and cache.flush(timeout=30).result())
+    assert (restore(tmp_path, A), restore(tmp_path, B)) == (0, 64)

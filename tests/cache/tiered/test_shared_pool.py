@@ -1,4 +1,5 @@
 import contextlib
+import ctypes
 import itertools
 import multiprocessing
 import os
@@ -12,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from cache_support import (
     SPEC,
@@ -22,6 +24,7 @@ from cache_support import (
     blank_pool,
     child,
     computed_pool,
+    eventually,
     open_cache,
     prompt,
     save,
@@ -31,6 +34,7 @@ from cache_support import (
 import pdxfer
 from pdxfer import Shard
 from pdxfer._index import PrefixIndex
+from pdxfer.cache.lock_file import LockFile
 from pdxfer.cache.memory.copier import Copier
 from pdxfer.cache.tiered.hashing import page_keys
 from pdxfer.cache.tiered.prefix import Lease
@@ -72,6 +76,28 @@ def test_each_hits_the_others_pages_and_survives_its_death(tmp_path):
             assert [stats[f"{n}_pages"] for n in ("held", "cached", "free")] == [0, 8, 4]
             assert [hit_in(name, tokens) for tokens in (A, B, A[:32] + C[:32])] == [64, 64, 32]
     assert not list(tmp_path.iterdir())
+
+
+def fork_then_hang_in_mid_save(name):
+    cache = open_cache(blank_pool(), shared=name)
+    if not os.fork():
+        say("forked")
+        sys.stdin.read()  # until the test ends
+        os._exit(0)
+    Copier.write_back = lambda *_: (say("copying"), time.sleep(120))
+    save(cache, A)
+
+
+def test_a_forked_child_does_not_keep_its_killed_parent_a_member(tmp_path):
+    name = str(tmp_path / "kv")
+    with child(fork_then_hang_in_mid_save, name) as parent:
+        assert {parent.hear(), parent.hear()} == {"forked", "copying"}
+        with open_cache(blank_pool(), shared=name) as cache:
+            assert cache.stats()["held_pages"] == 4
+            parent.kill()
+            parent.wait()
+            assert cache.stats()["held_pages"] == 0
+        assert not list(tmp_path.iterdir())
 
 
 def exit_without_closing(name):
@@ -134,9 +160,14 @@ PAGES = 4096
 CHAINS = [page_keys(prompt(1500, seed), 1) for seed in range(5)]
 
 
-def hammer(memory, tags):
+def member_of(memory, member, path, timeout=30):
+    """The file stays open for as long as the process lives."""
+    return PrefixIndex(memory, PAGES, member, member == 0, timeout, LockFile(path).fd)
+
+
+def hammer(memory, tags, path):
     """Spends most of its time inside the index's lock. A page's tag stands for its bytes."""
-    index = PrefixIndex(memory, PAGES, 1, False, 30)
+    index = member_of(memory, 1, path)
     joined = [b"".join(keys) for keys in CHAINS]
     for chain in itertools.cycle(range(len(CHAINS))):
         known = index.match(joined[chain])
@@ -147,23 +178,23 @@ def hammer(memory, tags):
 
 
 @pytest.fixture
-def hammered():
+def hammered(tmp_path):
     """An index, its tags, and a way to start a process that changes it without pause."""
     memory = np.frombuffer(multiprocessing.RawArray("B", PrefixIndex.bytes_for(PAGES)), np.uint8)
     tags, started = np.frombuffer(multiprocessing.RawArray("q", PAGES), np.int64), []
 
     def start():
         fork = multiprocessing.get_context("fork")
-        started.append(fork.Process(target=hammer, args=(memory, tags)))
+        started.append(fork.Process(target=hammer, args=(memory, tags, path)))
         evicted = index.counts()[3]
         started[-1].start()
         while index.counts()[3] == evicted:
             time.sleep(0.001)
         return started[-1]
 
-    PrefixIndex(memory, PAGES, 0, True, 30)
-    index = PrefixIndex(memory, PAGES, 2, False, 30)
-    yield index, PrefixIndex(memory, PAGES, 3, False, 0.05), tags, start
+    (path := tmp_path / "lock").touch()
+    index = member_of(memory, 0, path)
+    yield index, member_of(memory, 3, path, 0.05), tags, start
     for process in started:
         process.kill()
         process.join()
@@ -207,3 +238,60 @@ def test_a_process_stopped_in_the_lock_gives_a_time_out_and_no_leak(hammered):
     process.join()
     index.dismiss(1)
     assert impatient.counts()[2] == 0
+
+
+@contextlib.contextmanager
+def in_a_pid_namespace(function):
+    """Runs a function as process 1 of a new PID namespace, and gives the pid that it has here."""
+    new_user_and_pid_namespaces = 0x10000000 | 0x20000000
+    here, there = multiprocessing.Pipe()
+    if not (parent := os.fork()):
+        try:
+            if ctypes.CDLL(None).unshare(new_user_and_pid_namespaces):
+                there.send(None)
+            elif pid := os.fork():
+                there.send(pid)
+                there.recv()
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+            else:
+                function()
+        finally:
+            os._exit(0)
+    try:
+        yield here.recv() or pytest.skip("This user may not make PID namespaces.")
+    finally:
+        here.send("end")
+        os.waitpid(parent, 0)
+
+
+def test_a_killed_waiter_does_not_free_the_lock_of_its_namesake_in_another_container(tmp_path):
+    memory = np.frombuffer(multiprocessing.RawArray("B", PrefixIndex.bytes_for(PAGES)), np.uint8)
+    (path := tmp_path / "lock").touch()
+    impatient = member_of(memory, 0, path, 0.2)
+
+    def hold_the_lock_mostly():
+        index = member_of(memory, 1, path)
+        while True:
+            index.clear()
+
+    def is_locked():
+        try:
+            impatient.counts()
+        except pdxfer.Timeout:
+            return True
+        return False
+
+    def stop_with_the_lock(pid):
+        os.kill(pid, signal.SIGCONT)
+        time.sleep(0.01)
+        os.kill(pid, signal.SIGSTOP)
+        eventually(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+        return is_locked()
+
+    with in_a_pid_namespace(hold_the_lock_mostly) as holder:
+        eventually(lambda: stop_with_the_lock(holder))
+        with in_a_pid_namespace(lambda: member_of(memory, 2, path)):
+            time.sleep(0.2)
+        assert is_locked()
+    assert impatient.counts()[0] == PAGES

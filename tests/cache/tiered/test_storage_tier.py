@@ -1,6 +1,8 @@
 """When pages go to storage and come back, also while it is slow or broken."""
 
+import ctypes
 import threading
+from concurrent.futures import Future
 
 import pytest
 from cache_support import (
@@ -22,6 +24,7 @@ from cache_support import (
 
 import pdxfer
 from pdxfer import TieredCache
+from pdxfer.cache.storage import BuffersInUse
 
 gated = pytest.fixture(gated_storage)
 
@@ -171,3 +174,50 @@ def test_a_back_end_that_raises_gives_misses(gated, tmp_path, caplog):
         assert cache.stats()["storage_errors"] == 1
         del gated.get
         eventually(lambda: load(cache, A) == 64)
+
+
+def give_up_once(storage, call):
+    """Makes the next call leave its I/O running. Gives its buffers, and the future to end it."""
+    given, released = [], Future()
+
+    def give_up(form, keys, buffers):
+        delattr(storage, call)
+        given.extend((int(at), nbytes) for rows, nbytes in buffers for at in rows.flat)
+        raise BuffersInUse("the transfer timed out", released)
+
+    setattr(storage, call, give_up)
+    return given, released
+
+
+def test_a_late_read_from_storage_lands_in_no_other_prompt(gated, tmp_path):
+    store(tmp_path, A)
+    buffers, released = give_up_once(gated, "get")
+    with small_cache(8, gated) as cache:
+        assert load(cache, A) == 0
+        assert (save(cache, B), save(cache, C)) == (64, 64)
+        for address, nbytes in buffers:
+            ctypes.memset(address, 1, nbytes)
+        assert (load(cache, B), load(cache, C)) == (0, 64)
+        eventually(lambda: cache.stats()["held_pages"] == 4)
+        released.set_result(None)
+        assert cache.stats()["held_pages"] == 0
+        eventually(lambda: load(cache, A) == 64)
+
+
+def test_a_late_write_to_storage_reads_no_other_prompt(gated):
+    buffers, released = give_up_once(gated, "put")
+    gated.close = lambda: released.done() or released.set_result(None)
+    with small_cache(8, gated) as cache:
+        save(cache, A)
+        assert not cache.flush().result()
+        before = [ctypes.string_at(*buffer) for buffer in buffers]
+        assert (save(cache, B), save(cache, C)) == (64, 64)
+        assert [ctypes.string_at(*buffer) for buffer in buffers] == before
+    assert released.done()
+
+
+def test_the_host_pool_outlives_a_back_end_that_never_lets_go(gated, caplog):
+    give_up_once(gated, "put")
+    with small_cache(8, gated) as cache:
+        save(cache, A)
+    assert "the host pool is kept" in caplog.text
