@@ -211,7 +211,7 @@ def say(value):
 def child(function, *arguments, prefix=()):
     """Runs a test module's function in a new interpreter. `process.hear()` is what it says."""
     call = f"from {function.__module__} import *; {function.__name__}(*{arguments!r})"
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent), "OMP_NUM_THREADS": "1"}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
     with subprocess.Popen(
         [*prefix, sys.executable, "-c", call], env=environment, **pipes

@@ -102,6 +102,13 @@ class Storage(ABC):
     def count(self, form: PageFormat, keys: Sequence[bytes]) -> int:
         """How many of the leading pages are there, with all their parts."""
 
+    def exists(self, form: PageFormat, keys: Sequence[bytes]) -> list[bool]:
+        """Says for each page whether it is there, also after one that is not."""
+        there: list[bool] = []
+        while len(there) < len(keys):
+            there += [True] * self.count(form, keys[len(there) :]) + [False]
+        return there[: len(keys)]
+
     @abstractmethod
     def put(
         self, form: PageFormat, keys: Sequence[bytes], buffers: Sequence[Buffers]
