@@ -31,10 +31,10 @@ def eventually(condition, what):
     return value
 
 
-def _start(main, *arguments):
+def _start(processes, main, *arguments):
     """Runs `main(its end of a pipe, *arguments)`. Returns the process, and the other end."""
-    ours, theirs = _context.Pipe()
-    process = _context.Process(target=main, args=(theirs, *arguments), daemon=True)
+    ours, theirs = processes.Pipe()
+    process = processes.Process(target=main, args=(theirs, *arguments), daemon=True)
     process.start()
     theirs.close()
     return process, ours
@@ -43,7 +43,7 @@ def _start(main, *arguments):
 @contextlib.contextmanager
 def child(function, *arguments):
     """Runs `function(pipe, *arguments)`. The last thing heard from it is what it returns."""
-    process, connection = _start(_run, function, arguments)
+    process, connection = _start(_context, _run, function, arguments)
     try:
         yield Pipe(connection)
     finally:
@@ -85,8 +85,10 @@ class Remote:
     that does.
     """
 
+    _processes = _context
+
     def __init__(self, kind, **arguments):
-        self._process, self._pipe = _start(_serve, kind, arguments)
+        self._process, self._pipe = _start(self._processes, _serve, kind, arguments)
         self.pid = self._process.pid
         self._numbers, self._answers = itertools.count(), {}
 
