@@ -6,6 +6,7 @@
 #include "block_claims.h"
 #include "cpu/cpu_executor.h"
 #include "mapping.h"
+#include "memory_file.h"
 #include "python_plan.h"
 #include "relay_executor.h"
 
@@ -108,18 +109,32 @@ void bind_executors(nb::module_& module) {
   });
 }
 
-nb::ndarray<nb::numpy, uint8_t> map_memory(int fd, size_t size, bool fresh) {
-  Mapping* mapping;
+// Runs `call` without the GIL, and raises the failure of a system call as an OSError.
+template <class Call>
+auto call_system(Call&& call) {
   try {
     nb::gil_scoped_release release;
-    mapping = new Mapping(fd, size, fresh);
+    return call();
   } catch (const std::system_error& error) {
     errno = error.code().value();
     PyErr_SetFromErrno(PyExc_OSError);
     throw nb::python_error();
   }
+}
+
+nb::ndarray<nb::numpy, uint8_t> map_memory(int fd, size_t size, bool fresh) {
+  Mapping* mapping = call_system([&] { return new Mapping(fd, size, fresh); });
   nb::capsule owner(mapping, [](void* p) noexcept { delete static_cast<Mapping*>(p); });
   return {mapping->data(), {size}, owner};
+}
+
+void bind_memory(nb::module_& module) {
+  module.def("map_memory", map_memory);
+  module.def("create_memory_file", [](const char* name) {
+    return call_system([&] { return memory_file::create(name); });
+  });
+  module.def("can_shrink",
+             [](int fd) { return call_system([&] { return memory_file::can_shrink(fd); }); });
 }
 
 std::optional<int64_t> first_outside(const HostIds& ids, int64_t blocks) {
@@ -167,5 +182,5 @@ NB_MODULE(_native, module) {
   pdxfer::bind_executors(module);
   pdxfer::bind_block_claims(module);
   module.def("first_outside", pdxfer::first_outside);
-  module.def("map_memory", pdxfer::map_memory);
+  pdxfer::bind_memory(module);
 }

@@ -59,6 +59,12 @@ def map_memory(fd: int, size: int, fresh: bool, /) -> NDArray[np.uint8]:
     `fresh` says that nobody has used the memory yet. Raises OSError.
     """
 
+def create_memory_file(name: str, /) -> int:
+    """The descriptor of an empty memfd that can grow and never shrink. Raises OSError."""
+
+def can_shrink(fd: int, /) -> bool:
+    """Whether a memfd lacks the seal against shrinking. Raises OSError."""
+
 def first_outside(ids: NDArray[np.int64], blocks: int, /) -> int | None:
     """The first id that a pool of `blocks` does not have."""
 

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 
 import pytest
@@ -7,6 +8,12 @@ from programs import PDXFER, invoke, run
 from pdxfer._native import simd_levels
 from pdxfer.cli.doctor.report import LaneTrial, RdmaPort, Report, Ucx
 from pdxfer.cli.doctor.survey import advise, rdma_ports
+
+
+def doctor_whose_probes_run(code, folder):
+    (folder / "sitecustomize.py").write_text(code)
+    path = os.pathsep.join(filter(None, [str(folder), os.getenv("PYTHONPATH")]))
+    return invoke("doctor", PYTHONPATH=path, COLUMNS="300")
 
 
 def test_doctor_tries_every_lane():
@@ -27,14 +34,32 @@ def test_doctor_tries_every_lane():
 def test_doctor_shows_a_lane_that_fails_and_goes_on(tmp_path):
     # A stand-in for a sandbox that forbids memfds, in the probes' processes.
     forbid = (
-        "import os\ndef refuse(*_): raise PermissionError('forbidden')\nos.memfd_create = refuse"
+        "from pdxfer.cache.memory import host_memory\n"
+        "def refuse(*_): raise PermissionError('forbidden')\n"
+        "host_memory.create_memory_file = refuse"
     )
-    (tmp_path / "sitecustomize.py").write_text(forbid)
-    result = invoke("doctor", PYTHONPATH=str(tmp_path), COLUMNS="300")
+    result = doctor_whose_probes_run(forbid, tmp_path)
     assert result.exit_code == 0
     assert re.search(
         r"FAILS mapped on one host.*works packed on.*memfd_create", result.stdout, re.S
     )
+
+
+@pytest.mark.parametrize(
+    ("damage", "shown"),
+    [
+        ("import os; del os.ftruncate", r"FAILS mapped.*AttributeError.*host_memory.py:\d+"),
+        ("import sys; sys.modules['torch'] = None", "Probe failed.*status 1"),
+        ("import sys; sys.modules['pdxfer.transport.data._ucx'] = None", "does not import"),
+    ],
+    ids=["in a trial", "at the start", "in pdxfer's own module"],
+)
+def test_doctor_does_not_blame_ucx_for_a_fault_of_the_python(tmp_path, damage, shown):
+    result = doctor_whose_probes_run(damage, tmp_path)
+    assert result.exit_code == 1
+    assert re.search(shown, result.stdout, re.S)
+    assert "UCX failed" not in result.stdout
+    assert "working UCX" not in result.stdout
 
 
 def test_doctor_reports_the_rest_when_ucx_does_not_load(tmp_path):

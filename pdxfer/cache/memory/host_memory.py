@@ -1,13 +1,12 @@
 """Host memory that another process on this host can map."""
 
-import fcntl
 import logging
 import os
 import weakref
 
 import torch
 
-from pdxfer._native import map_memory
+from pdxfer._native import can_shrink, create_memory_file, map_memory
 from pdxfer.cache.memory.limits import memory_limits
 from pdxfer.errors import OutOfMemory
 
@@ -36,13 +35,12 @@ class HostMemory:
             raise OutOfMemory(f"The {name} needs {size:,} bytes, and {available:,} are available.")
         fd = -1
         try:
-            fd = os.memfd_create(f"pdxfer-{name}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            fd = create_memory_file(f"pdxfer-{name}")
         except OSError as error:
             log.warning("No shared memory (%s), so peers cannot map the %s.", error, name)
         try:
             if fd >= 0:
                 os.ftruncate(fd, size)
-                fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
             return cls(fd, size, fresh=True)
         except OSError as error:
             if fd >= 0:
@@ -52,6 +50,6 @@ class HostMemory:
     @classmethod
     def attach(cls, fd: int) -> "HostMemory":
         """Maps all of a peer's memfd, which the caller may then close. Raises OSError."""
-        if not fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+        if can_shrink(fd):
             raise OSError("the memory could shrink under a copy")
         return cls(fd, os.fstat(fd).st_size, fresh=False)

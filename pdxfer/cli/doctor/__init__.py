@@ -20,7 +20,7 @@ def doctor(as_json: flags.Json = False) -> None:
         print(report.model_dump_json(indent=2))
     else:
         Console(markup=False, highlight=False, emoji=False).print(_table(report))
-    if report.ucx_fault or not report.can_transfer:
+    if report.ucx_fault or report.probe_fault or not report.can_transfer:
         raise typer.Exit(1)
 
 
@@ -41,6 +41,8 @@ def _table(report: Report) -> Table:
         rows("Transports", *(f"{name}: {', '.join(on)}" for name, on in ucx.transports.items()))
     if report.ucx_fault:
         rows("UCX failed", Text(report.ucx_fault, "red"))
+    if report.probe_fault:
+        rows("Probe failed", Text(report.probe_fault, "red"))
     ports = (
         f"{port.name}: {'active' if port.active else 'down'}, {port.link_layer}, {port.rate}"
         for port in report.rdma_ports

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import traceback
 from logging.handlers import BufferingHandler
 from typing import Any
 
@@ -18,6 +19,10 @@ _TOKENS = len(_BLOCK_IDS) * _SPEC.block_size
 _TIMEOUT_SECONDS = 15
 
 
+class Started(BaseModel):
+    """Python, torch and pdxfer have loaded. A crash between this and `Ucx` is UCX's."""
+
+
 class Listening(BaseModel):
     address: str
 
@@ -30,11 +35,14 @@ class Order(BaseModel):
 
 
 def describe_ucx() -> Ucx:
+    """Raises TransportError if UCX is at fault, and Unsupported if pdxfer's own install is."""
     try:
         from pdxfer.transport.data import _ucx, contexts, loader
-
+    except ImportError as error:
+        raise pdxfer.Unsupported(f"pdxfer's data path does not import: {error}") from None
+    try:
         context = _ucx.Context({})  # every transport, and no listener until there is a worker
-    except (ImportError, RuntimeError) as error:
+    except RuntimeError as error:
         raise pdxfer.TransportError(f"UCX was found, but does not work: {error}") from None
     transports: dict[str, list[str]] = {}
     for name, device in contexts.transports_of(context):
@@ -80,6 +88,7 @@ def work(parent: MessagePipe) -> None:
     logged = BufferingHandler(capacity=1000)
     logged.setLevel(logging.WARNING)
     logging.getLogger().handlers = [logged]
+    parent.send(Started())
     parent.send(describe_ucx())
     while True:
         order = parent.receive(Order)
@@ -88,6 +97,9 @@ def work(parent: MessagePipe) -> None:
             asyncio.run(take_part(parent, order))
         except pdxfer.PdxferError as error:
             faults.append(str(error))
+        except Exception as error:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            faults.append(f"{error!r} at {place.filename}:{place.lineno}")
         trial.works = not faults
         trial.notes = [*(record.getMessage() for record in logged.buffer), *faults]
         logged.flush()

@@ -47,6 +47,9 @@ class Report(BaseModel):
     simd: str
     ucx: Ucx | None
     ucx_fault: str | None
+    """Why UCX does not load or start."""
+    probe_fault: str | None = None
+    """Why the processes that try the lanes did not start or did not finish, if not for UCX."""
     rdma_ports: list[RdmaPort]
     gpus: list[Gpu]
     cuda_kernels_built: bool

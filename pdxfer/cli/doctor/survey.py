@@ -15,7 +15,7 @@ from pdxfer.cache.memory.gpu.self_test import kernel_fault
 from pdxfer.cli.children import Child
 from pdxfer.cli.doctor import probe
 from pdxfer.cli.doctor.report import Gpu, LaneTrial, RdmaPort, Report, Ucx
-from pdxfer.errors import PdxferError
+from pdxfer.errors import PdxferError, PeerLost, TransportError
 
 _SAME_HOST = [("auto", "mapped"), ("auto", "put"), ("auto", "packed")]
 _TCP = [("tcp", "put"), ("tcp", "packed")]
@@ -25,32 +25,23 @@ _RDMA = [("rdma", "put"), ("rdma", "packed")]
 def survey() -> Report:
     ports = rdma_ports()
     gpus = _gpus([port.name for port in ports if port.active])
-    ucx, fault, lanes = None, None, []
-    try:
-        with Child("UCX probe", probe.__name__) as one, Child("UCX probe", probe.__name__) as other:
-            ucx = one.receive(Ucx)
-            other.receive(Ucx)
-            has_rdma = ucx.verbs and any(port.active for port in ports)
-            for device in ["cpu", *(gpu.device for gpu in gpus[:1])]:
-                for transport, lane in _SAME_HOST + _TCP + (_RDMA if has_rdma else []):
-                    if device != "cpu" and lane == "put" and transport != "rdma":
-                        continue  # only a card can put into GPU memory
-                    trial = LaneTrial(transport=transport, lane=lane, device=device)
-                    lanes.append(_try(trial, one, other))
-    except PdxferError as error:
-        fault = str(error)
     report = Report(
         pdxfer=importlib.metadata.version("pdxfer"),
         python=platform.python_version(),
         torch=torch.__version__,
         simd=simd_levels()[0],
-        ucx=ucx,
-        ucx_fault=fault,
+        ucx=None,
+        ucx_fault=None,
         rdma_ports=ports,
         gpus=gpus,
         cuda_kernels_built=bool(importlib.util.find_spec("pdxfer._cuda")),
-        lanes=lanes,
+        lanes=[],
     )
+    try:
+        with Child("probe", probe.__name__) as one, Child("probe", probe.__name__) as other:
+            _probe(report, one, other)
+    except PdxferError as error:
+        report.probe_fault = str(error)
     report.advice = advise(report)
     return report
 
@@ -99,6 +90,25 @@ def _gpus(ports: list[str]) -> list[Gpu]:
     return gpus
 
 
+def _probe(report: Report, one: Child, other: Child) -> None:
+    """Fills in the report's UCX and lanes. A failure that is not UCX's is raised."""
+    for child in (one, other):
+        child.receive(probe.Started)
+    try:
+        report.ucx = one.receive(Ucx)
+        other.receive(Ucx)
+    except (TransportError, PeerLost) as error:
+        report.ucx_fault = str(error)
+        return
+    has_rdma = report.ucx.verbs and any(port.active for port in report.rdma_ports)
+    for device in ["cpu", *(gpu.device for gpu in report.gpus[:1])]:
+        for transport, lane in _SAME_HOST + _TCP + (_RDMA if has_rdma else []):
+            if device != "cpu" and lane == "put" and transport != "rdma":
+                continue  # only a card can put into GPU memory
+            report.lanes.append(LaneTrial(transport=transport, lane=lane, device=device))
+            report.lanes[-1] = _try(report.lanes[-1], one, other)
+
+
 def _try(trial: LaneTrial, prefill: Child, decode: Child) -> LaneTrial:
     decode.send(probe.Order(trial=trial))
     match decode.receive(probe.Listening, LaneTrial):
@@ -118,6 +128,11 @@ def _ucx_advice(report: Report) -> Iterator[str]:
         yield (
             "Transfers need a working UCX. For the one that pip installs, run `pip install "
             "--force-reinstall libucx-cu13` and set PDXFER_UCX=wheel."
+        )
+    if report.probe_fault:
+        yield (
+            "Install pdxfer again with this Python. If the probe still fails, report it with "
+            "this output and any traceback above."
         )
     notes = " ".join(note for trial in report.lanes for note in trial.notes)
     if "No shared memory" in notes:
