@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from os import PathLike
 from typing import TypedDict, get_args
 
-from pdxfer.checks import choice, seconds
+from pdxfer.checks import choice, flag, seconds, text_list, user_path
 from pdxfer.errors import AddressUnavailable, InvalidArgument
 from pdxfer.transport.control.addresses import Address, ip_of
 from pdxfer.transport.control.auth import SharedKey
@@ -44,16 +44,16 @@ class Options:
         self.lane: LaneChoice = choice("lane", lane, get_args(LaneChoice))
         self.timeout = seconds("timeout", timeout)
         self.peer_timeout = seconds("peer_timeout", peer_timeout)
-        self.checksums = bool(checksums)
+        self.checksums = flag("checksums", checksums)
         self.key = SharedKey.find(key, key_file)
-        self.trace = trace
-        self.insecure = insecure is True
-        self.devices = devices.split(",") if isinstance(devices, str) else devices
+        self.trace = None if trace in (None, "") else user_path("trace", trace)
+        self.insecure = flag("insecure", insecure)
+        self.devices = None if devices is None else text_list("devices", devices)
         if not self.timeout or not self.peer_timeout:
             raise InvalidArgument(
                 f"timeout is {timeout} and peer_timeout is {peer_timeout}. Both must be above 0."
             )
-        if transport == "rdma":
+        if self.transport == "rdma":
             check_rdma()
 
     def check_may_listen(self, address: Address) -> Address:

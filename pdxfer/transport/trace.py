@@ -10,9 +10,9 @@ import socket
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
+from pdxfer.checks import user_path
 from pdxfer.errors import InvalidArgument
 
 log = logging.getLogger(__name__)
@@ -37,12 +37,12 @@ class Trace:
     def __init__(self, path: str | os.PathLike[str], role: str) -> None:
         self._role = role
         self._spans: deque[Span] = deque(maxlen=MAX_SPANS)
+        self._path = user_path("trace", path).absolute()
         try:
-            self._path = Path(path).absolute()
             with self._locked() as file:
                 _read(file)
-        except (OSError, TypeError, ValueError) as error:
-            raise InvalidArgument(f"trace is {path!r}, which cannot be added to: {error}") from None
+        except (OSError, ValueError) as error:
+            raise InvalidArgument(f"trace is {path}, which cannot be added to: {error}") from None
 
     def add(self, request_id: str, track: str, layer: int, start: float, end: float) -> None:
         """Thread-safe."""
@@ -100,11 +100,14 @@ class Trace:
 
 def read_spans(path: str | os.PathLike[str]) -> list[Span]:
     """A file's spans, in seconds of the wall clock, on tracks such as "prefill compute"."""
-    with Path(path).open() as file:
+    with user_path("trace", path).open() as file:
         return [
             Span(
-                *(event["args"]["request"], event["cat"], event["args"]["layer"]),
-                *(event["ts"] / 1e6, (event["ts"] + event["dur"]) / 1e6),
+                request_id=event["args"]["request"],
+                track=event["cat"],
+                layer=event["args"]["layer"],
+                start=event["ts"] / 1e6,
+                end=(event["ts"] + event["dur"]) / 1e6,
             )
             for event in _read(file)
             if event["ph"] == "X"
@@ -114,14 +117,14 @@ def read_spans(path: str | os.PathLike[str]) -> list[Span]:
 def start_afresh(path: str | os.PathLike[str]) -> None:
     """Empties a file, so that it will hold one run."""
     try:
-        Path(path).write_text("")
+        user_path("trace", path).write_text("")
     except OSError as error:
         raise InvalidArgument(f"The trace cannot be written to {path}: {error}") from None
 
 
 def _read(file: TextIO) -> list[Event]:
     file.seek(0)
-    content = json.loads(file.read() or '{"traceEvents": []}')
+    content = json.loads(file.read().strip() or '{"traceEvents": []}')
     if not isinstance(content, dict) or not isinstance(events := content.get("traceEvents"), list):
         raise ValueError("it holds something other than a trace")
     return events
