@@ -6,7 +6,7 @@ import pytest
 
 import pdxfer
 from pdxfer import KVSpec, TensorSpec
-from pdxfer.cache.layout.pretrained.families import DEFAULTS
+from pdxfer.cache.layout.pretrained.refusals import DEFAULTS
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from pdxfer.cache.layout.pretrained.families import DEFAULTS, IRREGULAR, SPELLINGS, UNSUPPORTED
+from pdxfer.cache.layout.pretrained.refusals import DEFAULTS, IRREGULAR, SPELLINGS, UNSUPPORTED
 from pdxfer.cache.layout.spec import MAX_LAYERS, KVSpec, LayerSpec, TensorSpec
 from pdxfer.checks import whole_number
 from pdxfer.errors import InvalidArgument, Unsupported
