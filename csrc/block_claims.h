@@ -24,6 +24,8 @@ class BlockClaims {
 
   int64_t size() const { return claims_.size(); }
   int64_t free() const { return free_; }
+  // Bit i % 64 of word i / 64 says whether block i is free.
+  std::span<const uint64_t> free_bits() const { return free_bits_; }
 
   // Claims as many free blocks as `ids` holds, which must be at most free(). The lowest come first,
   // since neighbouring blocks move as one run.

@@ -1,4 +1,4 @@
-// pdxfer._native: plans, the CPU executor and the block ledger. See _native.pyi.
+// pdxfer._native: plans, the CPU executor and the claims on blocks. See _native.pyi.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -144,16 +144,20 @@ std::optional<int64_t> first_outside(const HostIds& ids, int64_t blocks) {
   return std::nullopt;
 }
 
-std::span<const int64_t> in_range(const BlockClaims& ledger, const HostIds& ids) {
-  if (first_outside(ids, ledger.size())) throw std::out_of_range("a block id is outside the pool");
+std::span<const int64_t> in_range(const BlockClaims& claims, const HostIds& ids) {
+  if (first_outside(ids, claims.size())) throw std::out_of_range("a block id is outside the pool");
   return as_span(ids);
 }
 
-// These keep the GIL, which is the ledger's lock.
+// These keep the GIL, which is the lock of the claims.
 void bind_block_claims(nb::module_& module) {
   nb::class_<BlockClaims>(module, "BlockClaims")
       .def(nb::init<int64_t>())
       .def_prop_ro("free", &BlockClaims::free)
+      .def("free_bits",
+           [](const BlockClaims& self) {
+             return nb::bytes(self.free_bits().data(), self.free_bits().size_bytes());
+           })
       .def("take",
            [](BlockClaims& self, size_t count, BlockClaims::Claim claim) -> nb::object {
              if (count > size_t(self.free())) return nb::none();

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from pdxfer.cache.host.budget import HostBudget
 from pdxfer.cache.host.pool import HostPool
 from pdxfer.cache.layout.shard import Shard
-from pdxfer.cache.layout.spec import KVSpec, LayerSpec, TensorSpec
+from pdxfer.cache.layout.spec import KVSpec, LayerSpec, TableSpec, TensorSpec
 from pdxfer.cache.pool import KVPool
 from pdxfer.cache.tiered import Load, TieredCache
 from pdxfer.errors import (
@@ -96,6 +96,7 @@ __all__ = [
     "Shard",
     "SpecMismatch",
     "StorageError",
+    "TableSpec",
     "TensorSpec",
     "TieredCache",
     "Timeout",

@@ -74,6 +74,9 @@ class BlockClaims:
     def __init__(self, blocks: int, /) -> None: ...
     @property
     def free(self) -> int: ...
+    def free_bits(self) -> bytes:
+        """A bit for each block, lowest first, that says whether it is free."""
+
     def take(self, count: int, claim: int, /) -> NDArray[np.int64] | None:
         """Claims the lowest free blocks, or returns None if there are too few."""
 

@@ -38,7 +38,22 @@ _DTYPE_ALIASES = {
     "u8": "uint8",
     "i8": "int8",
 }
-_DTYPES = ("bfloat16", "float16", "float32", "float8_e4m3fn", "float8_e5m2", "uint8", "int8")
+_DTYPES = (
+    "bfloat16",
+    "float16",
+    "float32",
+    "float8_e4m3fn",
+    "float8_e5m2",
+    "uint8",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "bool",
+    "float64",
+    "float8_e8m0fnu",
+    "float8_e4m3fnuz",
+)
 _FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True)
 _FLAGS |= dict.fromkeys(("false", "no", "off", "0", ""), False)
 # The digits are bounded, because 1e999999999 would take minutes to turn into an int.

@@ -1,6 +1,7 @@
 """Where a request's tokens go in decode's pool."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from pdxfer.cache.layout.planner import BlockTables, Ids, check_distinct, check_in_pool, used_ids
 from pdxfer.cache.layout.tables import ids_by_table, token_span
@@ -12,13 +13,20 @@ from pdxfer.errors import InvalidBlocks
 MAX_GRANTED_IDS = 1 << 24
 
 
+class Shortage(NamedTuple):
+    too_large: bool
+    """Whether even an empty pool would be too small."""
+    text: str
+    """Such as "9 blocks, and 4 of 8 are free"."""
+
+
 class Destination:
     """Checked block ids, held from here until `hold.lift()`."""
 
     def __init__(
         self, pool: KVPool, block_ids: BlockTables, tokens: int, cached_tokens: int, owned: bool
     ) -> None:
-        spec = pool.spec
+        spec, self.tokens = pool.spec, tokens
         self.cached_tokens = whole_number("cached_tokens", cached_tokens, 0, tokens)
         self.owned = owned
         """Whether decode allocated the blocks, and not its caller."""
@@ -38,10 +46,17 @@ class Destination:
         needed = spec.blocks_for(tokens)
         if (count := needed * len(self.ids)) > MAX_GRANTED_IDS:
             raise InvalidBlocks(f"The grant has {count:,} ids, over {MAX_GRANTED_IDS:,}.")
-        self.hold = memory_of(pool).blocks.hold(self.ids if owned else written)
+        self.hold = memory_of(pool).blocks.hold(self.ids if owned else written, owns=owned)
         self.packed_ids = {
             table: ids[:needed].astype("<i4").tobytes() for table, ids in self.ids.items()
         }
+
+    @staticmethod
+    def shortage(pool: KVPool, tokens: int) -> Shortage:
+        """What `allocate` needs for a request, beside what the pool has."""
+        memory = memory_of(pool)
+        needed = memory.blocks_needed(tokens)
+        return Shortage(not memory.blocks.could_ever_give(needed), memory.describe_need(tokens))
 
     @classmethod
     def allocate(cls, pool: KVPool, tokens: int, cached_tokens: int) -> "Destination | None":

@@ -34,6 +34,8 @@ class Source:
         self._ids: dict[str, Ids] = {}
         self._tokens_with_blocks = 0  # in every table
         self._events: list[torch.cuda.Event] = []  # alive for as long as the engine may query them
+        self._reading = memory_of(pool).blocks.hold_for_reading()
+        self._is_held = False
         self.native = _ucx.Source(
             engine,
             len(self._table_blocks),
@@ -43,6 +45,23 @@ class Source:
             pool.spec.opaque,
         )
         self.extend(block_ids)
+
+    def hold(self) -> None:
+        """Keeps the blocks from the pool's `alloc` until `release`, and those that come later."""
+        with self._lock:
+            self._is_held = True
+            for table in self._ids:
+                self._hold_from(table, 0)
+
+    def release(self) -> None:
+        """Lets go of the blocks, once nothing reads them. May be called twice."""
+        with self._lock:
+            self._is_held = False
+            self._reading.lift()
+
+    def _hold_from(self, table: str, first: int) -> None:
+        live = token_span(self._spec, table, self.tokens, 0)[0] // self._spec.block_size
+        self._reading.add(self._ids[table][max(first, live) : self._blocks], table)
 
     def extend(self, block_ids: BlockTables) -> None:
         joined, size = ids_by_table(block_ids, self._table_blocks), self._spec.block_size
@@ -57,7 +76,10 @@ class Source:
             for number, (table, ids) in enumerate(joined.items()):
                 first = min(len(self._ids.get(table, ())), self._blocks)
                 self.native.set_ids(number, first, ids[first : self._blocks])
+            before = self._ids
             self._ids, self._tokens_with_blocks = joined, min(map(len, joined.values())) * size
+            for table in joined if self._is_held else ():
+                self._hold_from(table, len(before[table]))
 
     def ids_so_far(self, table: str, end: int) -> Ids:
         """Ids for the tokens before `end`, to estimate run lengths. Unknown ones count as apart."""

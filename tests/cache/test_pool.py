@@ -1,8 +1,10 @@
 """Specs, shards and pools."""
 
+import asyncio
 import dataclasses
 import gc
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,7 +12,6 @@ import torch
 
 import pdxfer
 from pdxfer import KVPool, KVSpec, LayerSpec, Shard
-from pdxfer.cache.pool import memory_of
 
 SPEC = KVSpec("test", layers=2, kv_heads=4, head_dim=8, block_size=16, dtype="float16")
 
@@ -143,23 +144,33 @@ def test_a_bad_spec_names_the_field(change, says):
         dataclasses.replace(SPEC, **change)
 
 
-def test_alloc_gives_all_or_nothing_while_another_thread_frees():
-    pool = KVPool(SPEC, 8)
-    taken, ledger = np.array(pool.alloc(8)), memory_of(pool).blocks._claims_by_block
+def test_threads_that_allocate_at_once_get_different_blocks():
+    pool = KVPool(dataclasses.replace(SPEC, layer_specs={1: LayerSpec(window=16)}), 400)
+    with ThreadPoolExecutor(4) as threads:
+        taken = [block for ids in threads.map(pool.alloc, [2] * 200) for block in ids]
+    assert sorted(taken) == list(range(400))
 
-    class FreedAfterALook:
-        take = ledger.take
 
-        @property
-        def free(self):
-            seen = ledger.free
-            ledger.remove(taken, 1)
-            return seen
+async def test_callers_that_wait_for_blocks_are_served_in_turn():
+    pool = KVPool(SPEC, 4)
+    taken = pool.alloc(4)
+    large, cancelled, small = (asyncio.create_task(pool.alloc_when_free(n)) for n in (3, 4, 1))
+    pool.free(taken[:2])
+    await asyncio.sleep(0.01)
+    assert not small.done(), "it passed those before it"
+    cancelled.cancel()
+    await asyncio.to_thread(pool.free, taken[2:])
+    assert (await large, await small) == ([0, 1, 2], [3])
 
-    memory_of(pool).blocks._claims_by_block = FreedAfterALook()
-    with pytest.raises(pdxfer.OutOfBlocks):
-        pool.alloc(4)
-    assert len(pool.alloc(4)) == 4
+
+def test_waiting_for_blocks_has_a_deadline():
+    pool = KVPool(SPEC, 4)
+    assert pdxfer.blocking(pool.alloc_when_free(3, timeout=0)) == [0, 1, 2]
+    with pytest.raises(pdxfer.OutOfBlocks, match=r"1 of 4 are free after 0\.01 s"):
+        pdxfer.blocking(pool.alloc_when_free(2, timeout=0.01))
+    with pytest.raises(pdxfer.OutOfBlocks, match="5 blocks were asked for"):
+        pdxfer.blocking(pool.alloc_when_free(5, timeout=1000))
+    assert pool.alloc(1) == [3]
 
 
 def test_tensors_from_a_generator_are_kept():

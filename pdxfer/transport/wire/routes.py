@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pdxfer.cache.layout.planner import overlap
 from pdxfer.cache.layout.shard import Shard
 from pdxfer.cache.layout.spec import KVSpec, TensorSpec
-from pdxfer.errors import SpecMismatch
+from pdxfer.errors import SpecMismatch, Unsupported
 
 # Only for naming a difference: what counts is each layer's tensors.
 _TENSOR_FIELDS = ("dtype", "kv_heads", "head_dim", "v_head_dim", "latent_dim", "scales")
@@ -140,6 +140,8 @@ def check_compatible(own: Rank, other: Rank, other_name: str) -> None:
             )
 
     ours, theirs = own.spec, other.spec
+    if ours.table_specs or any(not ours.layer(layer).tensors for layer in own.layers):
+        raise Unsupported("Transfers do not take table_specs, nor layers without a cache.")
     rename = "If they are one model, give both specs one name: KVSpec.from_pretrained(..., model=)."
     same("model", ours.model, theirs.model, rename)
     same("revision", ours.revision, theirs.revision)
