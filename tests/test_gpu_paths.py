@@ -10,7 +10,7 @@ import torch
 
 from pdxfer.cache.memory.gpu import cards
 from pdxfer.cache.memory.host_memory import HostMemory
-from pdxfer.transport.data import _ucx, contexts, gpu, loader
+from pdxfer.transport.data import _ucx, gpu, loader, paths
 from pdxfer.transport.data.local_socket import LocalSocket
 
 SWITCH = "pci0000:16/0000:16:01.0/0000:17:00.0"
@@ -62,20 +62,19 @@ def test_nearest_cards(sysfs, bus_id, active, wanted):
 )
 def test_ucx_gets_the_nearest_cards_or_the_named_ones(sysfs, monkeypatch, named, devices, rails):
     monkeypatch.setattr(loader.Library, "has_verbs", True)
-    monkeypatch.setattr(contexts, "rdma_ports", lambda: PORTS)
+    monkeypatch.setattr(paths, "rdma_ports", lambda: PORTS)
     monkeypatch.setattr(
-        contexts, "cards_of_gpu", lambda _, ports: cards.nearest("0000:1B:00.0", ports, sysfs)
+        paths, "cards_of_gpu", lambda _, ports: cards.nearest("0000:1B:00.0", ports, sysfs)
     )
-    settings = contexts._settings(
-        contexts.UcxPath("rdma", "eth0", False), named, torch.device("cuda", 0)
-    )
+    path = paths.UcxPath("rdma", (("eth0", "192.0.2.1"),), same_host=False)
+    settings = paths.UcxSettings.of(path, named, torch.device("cuda", 0)).variables
     assert (settings["NET_DEVICES"], settings["MAX_RMA_RAILS"]) == (devices, rails)
     assert "cuda" not in settings["TLS"].split(",")
 
 
 def test_a_key_shows_which_cards_reach_the_memory():
     """A real listing and key, with two transports renamed: only `self` registers memory."""
-    context = _ucx.Context({"TLS": "self,posix"})
+    context = _ucx.Context({"TLS": "self,posix"}, {}, False)
     memory = HostMemory.allocate(4096, "test")
     key = _ucx.Registration(context, memory.address, memory.size, False).key()
     listing = context.describe().replace("self/memory", "rc_mlx5/near:1")

@@ -57,9 +57,9 @@ void bind_ucx(nb::module_& module) {
   nb::class_<Handle<Context>>(module, "Context")
       .def(
           "__init__",
-          [](Handle<Context>* self, const std::map<std::string, std::string>& settings) {
-            emplace(self, settings);
-          },
+          [](Handle<Context>* self, const std::map<std::string, std::string>& settings,
+             const std::map<std::string, std::string>& tcp_addresses,
+             bool any_route) { emplace(self, settings, TcpAddresses(tcp_addresses, any_route)); },
           NoGil())
       .def("describe", [](Handle<Context>& self) { return self->describe(); });
   nb::class_<Handle<Registration>>(module, "Registration")

@@ -18,6 +18,7 @@ void* started(ucs_status_ptr_t request, const char* doing) {
 }  // namespace
 
 Connection::Connection(std::shared_ptr<Context> context) : context_(std::move(context)) {
+  const auto addresses = context_->use_tcp_addresses();
   ucp_worker_params_t params{};
   params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
   params.thread_mode = UCS_THREAD_MODE_SERIALIZED;
@@ -46,6 +47,7 @@ std::string Connection::address() const {
 }
 
 void Connection::connect(const std::string& address) {
+  const auto addresses = context_->use_tcp_addresses();
   ucp_ep_params_t params{};
   params.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                       UCP_EP_PARAM_FIELD_ERR_HANDLER;
@@ -70,6 +72,7 @@ size_t Connection::add_remote(const std::string& key) {
 void Connection::close() {
   if (!worker_) return;
   if (endpoint_) {
+    const auto addresses = context_->use_tcp_addresses();
     ucp_request_param_t params{};
     params.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
     params.flags = UCP_EP_CLOSE_FLAG_FORCE;
@@ -129,6 +132,8 @@ uint64_t Connection::flush() {
 }
 
 bool Connection::progress() {
+  // UCX chooses its ways to the peer again when the peer's first message arrives.
+  const auto addresses = context_->use_tcp_addresses();
   bool moved = ucp_worker_progress(worker_);
   while (!outbox_.empty() && reap(outbox_.front().request)) outbox_.pop_front();
   for (; !flushes_.empty() && reap(flushes_.front()); moved = true) {

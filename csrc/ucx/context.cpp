@@ -4,7 +4,9 @@
 
 namespace pdxfer {
 
-Context::Context(const std::map<std::string, std::string>& settings) {
+Context::Context(const std::map<std::string, std::string>& settings, TcpAddresses tcp_addresses)
+    : tcp_addresses_(std::move(tcp_addresses)) {
+  const auto addresses = use_tcp_addresses();
   ucp_config_t* raw;
   check(ucp_config_read(nullptr, nullptr, &raw), "read its configuration");
   std::unique_ptr<ucp_config_t, decltype(&ucp_config_release)> config(raw, ucp_config_release);

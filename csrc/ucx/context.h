@@ -8,6 +8,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "ucx/tcp_addresses.h"
+
 namespace pdxfer {
 
 inline void check(ucs_status_t status, const char* doing) {
@@ -20,15 +22,18 @@ inline void check(ucs_status_t status, const char* doing) {
 class Context {
  public:
   // `settings` are UCX's variables without their UCX_ prefix.
-  explicit Context(const std::map<std::string, std::string>& settings);
+  Context(const std::map<std::string, std::string>& settings, TcpAddresses tcp_addresses);
   Context(const Context&) = delete;
   ~Context() { ucp_cleanup(handle_); }
 
   ucp_context_h handle() const { return handle_; }
+  // Keep the result during any call in which UCX may open an interface or choose a way to a peer.
+  TcpAddresses::InUse use_tcp_addresses() const { return TcpAddresses::InUse(tcp_addresses_); }
   // UCX's own listing of the transports and devices in use.
   std::string describe() const;
 
  private:
+  const TcpAddresses tcp_addresses_;
   ucp_context_h handle_;
 };
 

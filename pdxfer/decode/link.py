@@ -8,15 +8,16 @@ from pdxfer.cache.pool import memory_of
 from pdxfer.decode.destination import Destination
 from pdxfer.errors import ProtocolError
 from pdxfer.transport.data import _ucx, gpu
-from pdxfer.transport.data.contexts import RING_SLOTS, SLOT_BYTES, Region, UcxContexts, UcxPath
+from pdxfer.transport.data.contexts import RING_SLOTS, SLOT_BYTES, Region, UcxContexts
 from pdxfer.transport.data.local_socket import LocalSocket
+from pdxfer.transport.data.paths import UcxPath
 from pdxfer.transport.data.pieces import NOWHERE, Staging, link_parts, piece_row
 from pdxfer.transport.peer import Negotiated
 from pdxfer.transport.wire.messages import Keys, Ready, RemoteRegion, seal
 
 
 class ReceiveLink:
-    def __init__(self, fabric: UcxContexts, terms: Negotiated, interface: str) -> None:
+    def __init__(self, fabric: UcxContexts, terms: Negotiated, local_host: str) -> None:
         """It may be slow: the first link on a path registers the pool."""
         self._fabric, self._route = fabric, terms.route
         self._receiver: _ucx.Receiver | None = None
@@ -24,7 +25,7 @@ class ReceiveLink:
         self.writer_on_gpu = False
         self.lifeline: LocalSocket | None = None
         with contextlib.ExitStack() as held:
-            self._ring = Staging(fabric, RING_SLOTS * SLOT_BYTES)
+            self._ring = Staging(fabric, RING_SLOTS * SLOT_BYTES, shared=True)
             held.callback(self._ring.close)
             scratch = Staging(fabric, SLOT_BYTES) if terms.checksums else None
             if scratch:
@@ -36,10 +37,10 @@ class ReceiveLink:
                 if reached := LocalSocket.reach(terms.rendezvous, fds):
                     self.lifeline, token = reached
                     held.callback(self.lifeline.close)
+            self._ring.memory.close_fd()
 
-            context, self._connection = fabric.open(
-                UcxPath(terms.transport, interface, bool(token))
-            )
+            path = UcxPath.to_peer(terms, local_host, self.lifeline)
+            context, self._connection = fabric.open(path)
             held.callback(self._connection.close)
             registrations = [*context.registrations, context.register(regions[-1])]
             held.callback(registrations.clear)

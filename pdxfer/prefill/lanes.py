@@ -6,6 +6,7 @@ from pdxfer.errors import Unsupported
 from pdxfer.transport.data._ucx import Lane
 from pdxfer.transport.data.contexts import Medium
 from pdxfer.transport.wire.messages import LaneChoice
+from pdxfer.unavailable import Unavailable
 
 # From this mean run length a put for each run beats packing. On one host none does: the shared ring
 # costs two plain copies on two cores, which is less than the kernel's one.
@@ -18,11 +19,15 @@ class LaneRule:
 
     lane: Lane
     put_from: int | None = None
-    why_not_mapped: str | None = None
+    why_not_mapped: Unavailable | None = None
 
     @classmethod
     def choose(
-        cls, wanted: LaneChoice, medium: Medium, unmapped: str | None, no_puts: str | None = None
+        cls,
+        wanted: LaneChoice,
+        medium: Medium,
+        unmapped: Unavailable | None,
+        no_puts: Unavailable | None = None,
     ) -> "LaneRule":
         """`unmapped` says why decode's memory is not mapped, and `no_puts` why no put can work."""
         if why := {"mapped": unmapped, "put": no_puts}.get(wanted):

@@ -17,12 +17,14 @@ from pdxfer.errors import InvalidBlocks, ProtocolError
 from pdxfer.prefill.lanes import LaneRule
 from pdxfer.prefill.source import Source
 from pdxfer.transport.data import _ucx, gpu
-from pdxfer.transport.data.contexts import Medium, Region, UcxContexts, UcxPath
+from pdxfer.transport.data.contexts import Medium, Region, UcxContexts
 from pdxfer.transport.data.local_socket import LocalSocket
+from pdxfer.transport.data.paths import UcxPath
 from pdxfer.transport.data.pieces import Staging, link_parts, piece_row
 from pdxfer.transport.peer import Negotiated
 from pdxfer.transport.wire.messages import Grant, Keys, Ready, seal
 from pdxfer.transport.wire.routes import Part
+from pdxfer.unavailable import Unavailable
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +47,7 @@ class SendLink:
         fabric: UcxContexts,
         terms: Negotiated,
         keys: Keys,
-        interface: str,
+        local_host: str,
         lifeline: LocalSocket | None,
         memfds: Sequence[FileIO],
     ) -> None:
@@ -65,7 +67,7 @@ class SendLink:
             if scratch:
                 held.callback(scratch.close)
 
-            self._context, self._connection = fabric.open(self._path(interface, lifeline))
+            self._context, self._connection = fabric.open(self._path(local_host, lifeline))
             held.callback(self._connection.close)
             self._connection.connect(keys.worker)
             self._kinds: list[_Kind] = []
@@ -88,7 +90,7 @@ class SendLink:
     def run(self, engine: _ucx.Engine) -> _ucx.Sender:
         """Hands the connection to the engine."""
         ring = self._mappings[-1]
-        addresses = [None if isinstance(at, str) else at.address for at in self._reached]
+        addresses = [None if isinstance(at, Unavailable) else at.address for at in self._reached]
         addresses.append(ring.address if ring else None)
         remotes = [
             (region.key or b"", region.address, at)
@@ -158,19 +160,19 @@ class SendLink:
             mappings.append(mapping)
         return mappings
 
-    def _reach(self, number: int, held: contextlib.ExitStack) -> gpu.Mapped | str:
+    def _reach(self, number: int, held: contextlib.ExitStack) -> gpu.Mapped | Unavailable:
         """Where this rank's executor can write one of decode's regions, or why it cannot."""
         region, mapping = self._keys.regions[number], self._mappings[number]
         address, copier = mapping.address if mapping else None, self._fabric.copier
         if self._keys.token is None or self._terms.lane in ("put", "packed"):
-            return "the mapped lane is not in use"
+            return Unavailable("the mapped lane is not in use")
         if region.on_gpu or copier.device.type == "cuda":
             return gpu.reach(copier, region, address, self._keys.sees_process, held)
         if address is None:
-            return "decode's pool is not shared memory (wrapped tensors never are)"
+            return Unavailable("decode's pool is not shared memory (wrapped tensors never are)")
         return gpu.Mapped(address)
 
-    def _path(self, interface: str, lifeline: LocalSocket | None) -> UcxPath:
+    def _path(self, local_host: str, lifeline: LocalSocket | None) -> UcxPath:
         refusal = lifeline and lifeline.refusal_to_copy(self._keys.ring.address)
         if refusal:
             needed = self._terms.lane == "put" or not self._mappings[-1]
@@ -179,7 +181,7 @@ class SendLink:
                 "No cross-process copy (%s), so any puts on this host take UCX's slower path.",
                 refusal,
             )
-        return UcxPath(self._terms.transport, interface, bool(lifeline), not refusal)
+        return UcxPath.to_peer(self._terms, local_host, lifeline, cross_process_copy=not refusal)
 
     def _plan_pieces(self, medium: Medium) -> list[tuple[int, ...]]:
         route, pool = self._terms.route, self._fabric.pool
@@ -228,11 +230,12 @@ class SendLink:
         raise ProtocolError(f"Decode's layer {part.layer} lies outside its registered memory.")
 
     def _rule(self, number: int, medium: Medium) -> LaneRule:
-        reached = self._reached[number] if medium == "host" else f"decode is reached over {medium}"
-        unmapped = reached if isinstance(reached, str) else None
+        elsewhere = Unavailable(f"decode is reached over {medium}")
+        reached = self._reached[number] if medium == "host" else elsewhere
+        unmapped = reached if isinstance(reached, Unavailable) else None
         no_puts = self._context.unregistered
         if not no_puts and not self._keys.regions[number].key:
-            no_puts = f"decode's GPU memory takes no puts over {medium}"
+            no_puts = Unavailable(f"decode's GPU memory takes no puts over {medium}")
         if unmapped and no_puts and self._terms.lane == "auto":
             gpu.warn_of_staging(unmapped if medium == "host" else no_puts)
         return LaneRule.choose(self._terms.lane, medium, unmapped, no_puts)

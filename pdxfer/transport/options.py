@@ -8,7 +8,7 @@ from pdxfer.checks import choice, flag, seconds, text_list, user_path
 from pdxfer.errors import AddressUnavailable, InvalidArgument
 from pdxfer.transport.control.addresses import Address, ip_of
 from pdxfer.transport.control.auth import SharedKey
-from pdxfer.transport.data.contexts import check_rdma
+from pdxfer.transport.data.paths import check_rdma
 from pdxfer.transport.wire.messages import LaneChoice, Transport
 
 

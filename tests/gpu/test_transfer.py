@@ -16,7 +16,7 @@ from gpu import ranks
 from gpu.cases import placed, write_slowly
 from gpu.ranks import BLOCKS, DST_IDS, SPEC, SRC_IDS, TOKENS
 from pdxfer.cache.memory.gpu import pinning, self_test
-from pdxfer.transport.data import contexts, gpu
+from pdxfer.transport.data import contexts, gpu, paths
 
 SPAWN = multiprocessing.get_context("spawn")
 
@@ -119,7 +119,7 @@ async def test_a_lane_that_cannot_work_is_refused(src, lane, says):
 
 async def test_gpudirect_rdma(other_process):
     """Over this host's own cards."""
-    if not contexts.rdma_ports():
+    if not paths.rdma_ports():
         pytest.skip("needs an active RDMA port")
     try:
         lanes = await transfer(other_process, "cuda", "cuda", transport="rdma", lane="put")

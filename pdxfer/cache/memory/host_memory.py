@@ -17,25 +17,31 @@ class HostMemory:
     """A mapping that lasts as long as this object, or any tensor made from it.
 
     It is a memfd, which needs no /dev/shm and which the kernel frees with its last user, however
-    that ends. `fd` is None where the system forbids memfds, and for a peer's memory.
+    that ends. `fd` is None where the system forbids memfds, for a peer's memory, and for memory
+    that is not to be shared.
     """
 
     def __init__(self, fd: int, size: int, fresh: bool) -> None:
         self.bytes = torch.from_numpy(map_memory(fd, size, fresh))
         self.address, self.size = self.bytes.data_ptr(), size
         self.fd = fd if fresh and fd >= 0 else None
-        if self.fd is not None:
-            weakref.finalize(self, os.close, fd)
+        self._close_fd = None if self.fd is None else weakref.finalize(self, os.close, fd)
+
+    def close_fd(self) -> None:
+        """Frees the descriptor once no more peers need it. The memory stays mapped everywhere."""
+        self.fd = None
+        if self._close_fd:
+            self._close_fd()
 
     @classmethod
-    def allocate(cls, size: int, name: str) -> "HostMemory":
+    def allocate(cls, size: int, name: str, shared: bool = True) -> "HostMemory":
         """Zeroed memory, with its pages in place so that no transfer waits for a page fault."""
         # The kernel grants a memfd of any size, and kills the process that fills it.
         if size > (available := memory_limits()[1]):
             raise OutOfMemory(f"The {name} needs {size:,} bytes, and {available:,} are available.")
         fd = -1
         try:
-            fd = create_memory_file(f"pdxfer-{name}")
+            fd = create_memory_file(f"pdxfer-{name}") if shared else -1
         except OSError as error:
             log.warning("No shared memory (%s), so peers cannot map the %s.", error, name)
         try:

@@ -41,7 +41,8 @@ def describe_ucx() -> Ucx:
     except ImportError as error:
         raise pdxfer.Unsupported(f"pdxfer's data path does not import: {error}") from None
     try:
-        context = _ucx.Context({})  # every transport, and no listener until there is a worker
+        # It has every transport, and no listener until it has a worker.
+        context = _ucx.Context({}, {}, False)
     except RuntimeError as error:
         raise pdxfer.TransportError(f"UCX was found, but does not work: {error}") from None
     transports: dict[str, list[str]] = {}

@@ -7,9 +7,7 @@ import socket
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-import psutil
-
-from pdxfer.errors import InvalidArgument, TransportError
+from pdxfer.errors import InvalidArgument
 
 
 @dataclass(frozen=True)
@@ -63,19 +61,11 @@ def ip_of(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
 
 
 def interface_for(local_host: str | None, peer_host: str) -> str:
-    """The interface that has `local_host`, or else the one that leads to the peer."""
+    """This host's address towards a peer: `local_host`, or else that of the route to the peer."""
     if local_host and not ip_of(local_host).is_unspecified:
-        local = ip_of(local_host)
-    else:
-        peer = ip_of(peer_host)
-        family = socket.AF_INET if peer.version == 4 else socket.AF_INET6
-        with socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect((str(peer), 9))  # picks a route, and sends nothing
-            local = ip_of(probe.getsockname()[0])
-    if local.is_loopback:
-        return "lo"
-    for name, entries in psutil.net_if_addrs().items():
-        for entry in entries:
-            if entry.family in (socket.AF_INET, socket.AF_INET6) and ip_of(entry.address) == local:
-                return str(name).partition(":")[0]
-    raise TransportError(f"No network interface has the address {local}.")
+        return local_host
+    peer = ip_of(peer_host)
+    family = socket.AF_INET if peer.version == 4 else socket.AF_INET6
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect((str(peer), 9))  # picks a route, and sends nothing
+        return str(probe.getsockname()[0])

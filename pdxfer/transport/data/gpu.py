@@ -1,6 +1,6 @@
 """The one-sided ways into and out of GPU memory: GPUDirect RDMA, and CUDA IPC on one host.
 
-Each function that can fail says why, for the log. The packed lane, through pinned rings, is left.
+Where one is unavailable, the reason is logged and the packed lane goes through pinned rings.
 """
 
 import contextlib
@@ -15,10 +15,11 @@ from pdxfer.cache.memory.gpu.native import cuda
 from pdxfer.errors import TransportError
 from pdxfer.transport.data import _ucx
 from pdxfer.transport.wire.messages import RemoteRegion, SharedGpuMemory, printable, seal, unseal
+from pdxfer.unavailable import Unavailable
 
 log = logging.getLogger(__name__)
 
-_NO_KERNELS = "pdxfer's CUDA kernels are off"
+_NO_KERNELS = Unavailable("pdxfer's CUDA kernels are off")
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Mapped:
 
 def register_for_rdma(
     copier: Copier, context: _ucx.Context, register: Callable[[], list[_ucx.Registration]]
-) -> list[_ucx.Registration] | str:
+) -> list[_ucx.Registration] | Unavailable:
     """The pool's registrations, or why not every card can reach it.
 
     UCX accepts memory that no card can reach, and then emulates each put with a blocking copy.
@@ -41,11 +42,11 @@ def register_for_rdma(
     try:
         registrations = register()
     except RuntimeError as error:
-        return str(error)
+        return Unavailable(str(error))
     description = context.describe()
     for registration in registrations:
         if missing := cards_without(description, registration.key()):
-            return (
+            return Unavailable(
                 f"{', '.join(missing)} cannot reach GPU memory (GPUDirect RDMA needs a UCX with "
                 "CUDA, and the nvidia-peermem module or dma-buf)"
             )
@@ -63,7 +64,7 @@ def cards_without(description: str, key: bytes) -> list[str]:
 def share(copier: Copier, address: int, size: int) -> SharedGpuMemory:
     """Decode's side of CUDA IPC."""
     if not copier.has_kernels:
-        return SharedGpuMemory(refusal=_NO_KERNELS)
+        return SharedGpuMemory(refusal=_NO_KERNELS.reason)
     try:
         handle, offset = cuda.share(copier.device.index, address, size)
     except TransportError as error:
@@ -78,37 +79,43 @@ def reach(
     host_address: int | None,
     watched: bool,
     held: contextlib.ExitStack,
-) -> Mapped | str:
+) -> Mapped | Unavailable:
     """Prefill's side, with a GPU at either end: lets its copier write a region, or says why not.
 
     `host_address` is where a host region is mapped, and `watched` whether decode can see this
     process end. What must be undone goes on `held`.
     """
     if copier.device.type != "cuda":
-        return "decode's pool is on a GPU, and prefill's is not"
+        return Unavailable("decode's pool is on a GPU, and prefill's is not")
     if not copier.has_kernels:
         return _NO_KERNELS
     if not watched:
-        return "decode is in another PID namespace, and could not tell when this GPU has stopped"
+        return Unavailable(
+            "decode is in another PID namespace, and could not tell when this GPU has stopped"
+        )
     if host_address is not None:
         pin = copier.pin(host_address, region.size)
         held.callback(pin.close)
-        return Mapped(host_address) if pin.is_pinned else "decode's pool cannot be pinned"
+        if not pin.is_pinned:
+            return Unavailable("decode's pool cannot be pinned")
+        return Mapped(host_address)
     if not region.ipc:
-        return "decode's pool is not shared memory"
+        return Unavailable("decode's pool is not shared memory")
     if not region.ipc.handle:
-        return f"decode cannot share its pool: {region.ipc.refusal}"
+        return Unavailable(f"decode cannot share its pool: {region.ipc.refusal}")
     try:
         memory = cuda.PeerMemory(
             copier.device.index, unseal(region.ipc.handle), region.ipc.offset + region.size
         )
     except TransportError as error:
-        return f"{str(error).rstrip('.')} (CUDA IPC needs two processes, and peer access)"
+        return Unavailable(
+            f"{str(error).rstrip('.')} (CUDA IPC needs two processes, and peer access)"
+        )
     held.callback(memory.close)
     return Mapped(memory.address + region.ipc.offset)
 
 
 @functools.cache
-def warn_of_staging(why: str) -> None:
+def warn_of_staging(why: Unavailable) -> None:
     """Once in a process for each cause."""
     log.warning("GPU data is staged through pinned host memory, which is slower: %s.", why)

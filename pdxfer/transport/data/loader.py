@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from pdxfer.checks import user_path
 from pdxfer.errors import TransportError
 
 log = logging.getLogger(__name__)
@@ -61,8 +62,9 @@ def _already_loaded() -> Library | None:
 
 def _choose() -> Library:
     wanted = os.environ.get("PDXFER_UCX", "")
-    if wanted not in ("", "wheel"):
-        for folder in (Path(wanted, "lib"), Path(wanted)):
+    if wanted.strip().lower() not in ("", "wheel"):
+        prefix = user_path("PDXFER_UCX", wanted)
+        for folder in (prefix / "lib", prefix):
             if (folder / _LIBRARIES[-1]).exists():
                 return Library(folder, "named")
         raise TransportError(

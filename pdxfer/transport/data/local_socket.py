@@ -47,7 +47,10 @@ class LocalSocket:
     def __init__(self, connected: socket.socket) -> None:
         self._socket = connected
         credentials = connected.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        self._pid: int = struct.unpack("3i", credentials)[0]  # 0 in another PID namespace
+        self._pid, user, group = struct.unpack("iII", credentials)  # 0 in another PID namespace
+        is_other = user != os.geteuid() and group != os.getegid()
+        self.other_user = f"user {user} and group {group}" if is_other else None
+        """Who the peer runs as, if it has neither this process's user nor its group."""
         self.process: psutil.Process | None = None
         with contextlib.suppress(psutil.Error):
             self.process = psutil.Process(self._pid) if self._pid else None

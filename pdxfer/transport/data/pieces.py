@@ -30,8 +30,8 @@ def piece_row(
 class Staging:
     """Host memory that this rank's executor can reach: the ring, or a slot for checksums."""
 
-    def __init__(self, fabric: UcxContexts, size: int) -> None:
-        self.memory = HostMemory.allocate(size, "ring")
+    def __init__(self, fabric: UcxContexts, size: int, shared: bool = False) -> None:
+        self.memory = HostMemory.allocate(size, "ring", shared)
         self._pin = fabric.copier.pin(self.memory.address, size)
 
     def close(self) -> None:
