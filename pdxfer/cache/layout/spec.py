@@ -19,7 +19,6 @@ from pdxfer.cache.layout.fields import (
     settings_as_text,
     text,
 )
-from pdxfer.cache.layout.pretrained.config_file import read_config
 from pdxfer.checks import choice, dtype_name, flag, whole_number
 from pdxfer.errors import InvalidArgument
 
@@ -245,13 +244,21 @@ class KVSpec:
         return cls(model, layers, latent_dim=latent_dim, **fields)
 
     @staticmethod
-    def from_pretrained(source: str | os.PathLike[str], **fields: Any) -> "KVSpec":
+    def from_pretrained(
+        source: str | os.PathLike[str], *, subfolder: str = "", **fields: Any
+    ) -> "KVSpec":
         """Reads the config.json of a hub name or a folder, or that file. `fields` win over it."""
-        from pdxfer.cache.layout.pretrained.derive import (
-            spec_from_config,  # which imports this module
-        )
+        from pdxfer.cache.layout.pretrained.derive import read_spec  # which imports this module
 
-        return spec_from_config(*read_config(source, fields.get("revision")), fields)
+        return read_spec(source, subfolder, fields)
+
+    def __eq__(self, other: object) -> bool:
+        """As between peers, settings are compared only if both specs have them."""
+        if not isinstance(other, KVSpec):
+            return NotImplemented
+        unknown = {"settings"} if self.settings is None or other.settings is None else set()
+        names = self.__dataclass_fields__.keys() - unknown
+        return all(getattr(self, name) == getattr(other, name) for name in names)
 
     @property
     def total_layers(self) -> int:

@@ -1,7 +1,11 @@
 """What belongs to a model's identity, as far as its config.json can say."""
 
+import json
+
 import pytest
 
+import pdxfer
+from pdxfer import KVSpec
 from pdxfer.cache.layout.pretrained.settings import settings_of
 
 SIZES = {"num_hidden_layers": 4, "hidden_size": 64, "num_attention_heads": 4}
@@ -91,3 +95,30 @@ def test_no_value_makes_the_settings_fail(family, value):
     names = "num_hidden_layers head_dim layer_types rope_scaling rope_parameters per_layer_config"
     for name in [*names.split(), "compress_ratios", "hybrid_override_pattern", "vision_config"]:
         assert settings_of({"model_type": family, name: value})["model_type"]
+
+
+async def test_two_files_in_one_folder_do_not_connect_and_the_setting_is_named(tmp_path):
+    pools = []
+    for name, theta in (("config.json", 10000), ("long.json", 500000)):
+        (tmp_path / name).write_text(json.dumps(LLAMA | {"rope_theta": theta}))
+        pools.append(pdxfer.KVPool(KVSpec.from_pretrained(tmp_path / name), 1))
+    assert pools[0].spec != pools[1].spec
+    by_hand = pdxfer.KVPool(KVSpec(str(tmp_path), 4, 4, 16, dtype="float32"), 1)
+    assert by_hand.spec == pools[0].spec
+    async with pdxfer.Decode(pools[0]) as decode:
+        async with pdxfer.Prefill(pools[1]) as prefill:
+            with pytest.raises(pdxfer.SpecMismatch, match=r"rope_theta '10000', .* '500000'"):
+                await prefill.connect(decode.address)
+        async with pdxfer.Prefill(by_hand) as prefill:
+            await prefill.connect(decode.address)
+
+
+def test_each_subfolder_is_a_model_of_its_own(tmp_path):
+    for folder in (tmp_path, tmp_path / "a", tmp_path / "b"):
+        folder.mkdir(exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(LLAMA))
+    top, a, b, again = (
+        KVSpec.from_pretrained(tmp_path, subfolder=name) for name in ("", "a", "b", "./a/")
+    )
+    assert top != a != b
+    assert a == again

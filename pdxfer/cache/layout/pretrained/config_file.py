@@ -14,21 +14,25 @@ _LONGEST = 16 << 20
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)", re.ASCII)
 
 
-def read_config(source: str | os.PathLike[str], revision: str | None) -> tuple[str, dict[str, Any]]:
+def read_config(
+    source: str | os.PathLike[str], revision: str | None, subfolder: str
+) -> tuple[str, dict[str, Any]]:
     """The model's name and its configuration. A local model is named by its folder's full path."""
     if not isinstance(source, str | os.PathLike) or not (written := str(source).strip()):
         raise InvalidArgument(f"The model is {source!r}. Give a hub name, a folder or a {_NAME}.")
     path = user_path("The model", written)
     try:
         if path.is_dir():
-            return model_name(written), _parse(path / _NAME)
+            return model_name(written), parse_config(path / subfolder / _NAME)
+        if path.exists() and subfolder:
+            raise InvalidArgument(f"{written} is a file, and so has no subfolder {subfolder!r}.")
         if path.exists():
-            return model_name(str(path.parent)), _parse(path)
+            return model_name(str(path.parent)), parse_config(path)
     except OSError as error:
         raise InvalidArgument(f"The configuration of {written} cannot be read: {error}") from None
     if not isinstance(source, str) or not _HUB_NAME.fullmatch(written):
         raise InvalidArgument(f"{written} is no file or folder, and no hub name like org/name.")
-    return written, _parse(_download(written, revision))
+    return written, parse_config(_download(written, revision, subfolder))
 
 
 def model_name(source: str) -> str:
@@ -37,7 +41,15 @@ def model_name(source: str) -> str:
     return str(path.resolve()) if source and path.is_dir() else source
 
 
-def _download(name: str, revision: str | None) -> Path:
+def plain_subfolder(subfolder: object) -> str:
+    """One spelling of a subfolder, which is empty for the model's own folder."""
+    if not isinstance(subfolder, str | os.PathLike | None):
+        raise InvalidArgument(f"subfolder is {subfolder!r}, and must be a path.")
+    plain = os.path.normpath(subfolder or ".")
+    return "" if plain == "." else plain
+
+
+def _download(name: str, revision: str | None, subfolder: str) -> Path:
     try:
         from huggingface_hub import hf_hub_download
     except ImportError:
@@ -45,14 +57,14 @@ def _download(name: str, revision: str | None) -> Path:
             f"{name} is no local folder, and a download needs: pip install huggingface_hub"
         ) from None
     try:
-        return Path(hf_hub_download(name, _NAME, revision=revision))
+        return Path(hf_hub_download(name, _NAME, subfolder=subfolder, revision=revision))
     except Exception as error:  # its HTTP client's errors share no base with its own
         raise InvalidArgument(
             f"{name} is no local folder, and the download of its {_NAME} failed: {error}"
         ) from error
 
 
-def _parse(path: Path) -> dict[str, Any]:
+def parse_config(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         raw = file.read(_LONGEST + 1)
     if len(raw) > _LONGEST:

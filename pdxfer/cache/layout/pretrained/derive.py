@@ -1,10 +1,13 @@
 """Works out a model's cache from its configuration, without the model's code."""
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from typing import Any
 
+from pdxfer.cache.layout.pretrained.config_file import plain_subfolder, read_config
 from pdxfer.cache.layout.pretrained.refusals import DEFAULTS, IRREGULAR, SPELLINGS, UNSUPPORTED
+from pdxfer.cache.layout.pretrained.settings import settings_of
 from pdxfer.cache.layout.spec import MAX_LAYERS, KVSpec, LayerSpec, TensorSpec
 from pdxfer.checks import whole_number
 from pdxfer.errors import InvalidArgument, Unsupported
@@ -19,6 +22,14 @@ _WINDOW_FIELDS = {
     "sliding_attention": "sliding_window",
     "chunked_attention": "attention_chunk_size",
 }
+
+
+def read_spec(source: str | os.PathLike[str], subfolder: str, fields: Mapping[str, Any]) -> KVSpec:
+    """The work of `KVSpec.from_pretrained`."""
+    subfolder = plain_subfolder(subfolder)
+    name, config = read_config(source, fields.get("revision"), subfolder)
+    settings = settings_of(config) | ({"subfolder": subfolder} if subfolder else {})
+    return spec_from_config(name, config, {"settings": settings, **fields})
 
 
 def spec_from_config(name: str, config: Mapping[str, Any], overrides: Mapping[str, Any]) -> KVSpec:
