@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "block_claims.h"
+#include "control/bindings.h"
 #include "cpu/cpu_executor.h"
 #include "mapping.h"
 #include "memory_file.h"
@@ -183,6 +184,7 @@ NB_MODULE(_native, module) {
   // Daemon threads may hold objects at exit, which is no leak.
   nanobind::set_leak_warnings(false);
   pdxfer::bind_plan(module);
+  pdxfer::bind_control(module);
   pdxfer::bind_executors(module);
   pdxfer::bind_block_claims(module);
   module.def("first_outside", pdxfer::first_outside);

@@ -25,6 +25,7 @@ from pdxfer.errors import (
     PdxferError,
     PeerLost,
     PeerUnreachable,
+    Preempted,
     ProtocolError,
     Quarantined,
     Rejected,
@@ -39,18 +40,15 @@ from pdxfer.waiting import Pending, blocking
 # The roles load UCX, of which a process can have only one. A program that wants only the cache or
 # the kernels may have its own, so they are imported on use.
 if TYPE_CHECKING:
-    from pdxfer.decode.api import Decode
-    from pdxfer.decode.incoming import Incoming
-    from pdxfer.decode.offer import Offer
-    from pdxfer.prefill.api import Prefill
-    from pdxfer.prefill.outgoing import Outgoing
+    from pdxfer.decode.api import Decode, Incoming, Offer
+    from pdxfer.prefill.api import Outgoing, Prefill
     from pdxfer.transport.stats import TransferStats
 else:
     _ON_USE = {
-        "Incoming": "pdxfer.decode.incoming",
-        "Offer": "pdxfer.decode.offer",
+        "Incoming": "pdxfer.decode.api",
+        "Offer": "pdxfer.decode.api",
         "Decode": "pdxfer.decode.api",
-        "Outgoing": "pdxfer.prefill.outgoing",
+        "Outgoing": "pdxfer.prefill.api",
         "Prefill": "pdxfer.prefill.api",
         "TransferStats": "pdxfer.transport.stats",
     }
@@ -89,6 +87,7 @@ __all__ = [
     "PeerLost",
     "PeerUnreachable",
     "Pending",
+    "Preempted",
     "Prefill",
     "ProtocolError",
     "Quarantined",

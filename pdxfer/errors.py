@@ -81,6 +81,10 @@ class Rejected(Aborted):
     """Decode turned the offer down."""
 
 
+class Preempted(Aborted):
+    """Prefill needed the request's blocks for another. It will compute the request again."""
+
+
 class ChecksumMismatch(PdxferError):
     """Bytes in decode's pool differ from those in prefill's."""
 
@@ -91,3 +95,8 @@ class Quarantined(PdxferError):
 
 class StorageError(PdxferError):
     """The cache's storage cannot be opened or reached."""
+
+
+def copy_of(error: PdxferError) -> PdxferError:
+    """An error for one request. A shared one would collect the traceback of all who raise it."""
+    return type(error)(*error.args)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import math
 import threading
 import time
@@ -15,83 +16,132 @@ from pdxfer.errors import InvalidArgument, InvalidState
 
 T = TypeVar("T")
 Condition = Callable[[], object]
-# Every await of the roles ends in Signal.wait, so this alone makes them all run without a loop.
+# Every await of the roles ends in Monitor.wait, so this alone makes them all run without a loop.
 waits_block = ContextVar("waits_block", default=False)
 
 
 class Signal:
-    """Says that something changed. Conditions run under `lock`; `notify` needs no lock."""
+    """Tells those who wait that something has changed. It needs no lock."""
 
-    __slots__ = ("_lock", "_wakers")
+    __slots__ = ("_wakers",)
 
-    def __init__(self, lock: "threading.RLock") -> None:
-        self._lock = lock
-        self._wakers: set[Callable[[], object]] = set()
+    def __init__(self) -> None:
+        self._wakers: dict[Callable[[], object], None] = {}
 
-    def sibling(self) -> "Signal":
-        """Another signal, under the same lock."""
-        return Signal(self._lock)
+    def add(self, waker: Callable[[], object]) -> None:
+        self._wakers[waker] = None
+
+    def discard(self, waker: Callable[[], object]) -> None:
+        self._wakers.pop(waker, None)
 
     def notify(self) -> None:
-        # A copy, or a waiter that wakes and waits again could keep this loop going.
-        for waker in tuple(self._wakers):
-            self._wakers.discard(waker)
+        if self._wakers:
+            for waker in tuple(self._wakers):
+                waker()
+
+    def notify_one(self) -> None:
+        """Wakes the one that has waited longest, for something that only one can have."""
+        for waker in list(itertools.islice(self._wakers, 1)):
+            self.discard(waker)
             waker()
 
-    async def wait(self, condition: Condition, timeout: float | None) -> bool:
-        """Whether the condition came true in time. It is tested once more at the deadline, since
-        the loop may have been blocked meanwhile."""
+
+class Monitor:
+    """A lock, and waits for conditions on the state that it guards."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+
+    async def wait(self, signal: Signal, condition: Condition, timeout: float | None) -> bool:
+        """Whether the condition came true in time. It is tested each time that `signal` fires.
+
+        It is tested once more at the deadline, since the loop may have been blocked meanwhile.
+        """
         if waits_block.get():
-            return self.block(condition, timeout)
+            return self.block(signal, condition, timeout)
         loop = asyncio.get_running_loop()
-        deadline = None if timeout is None else loop.time() + timeout
+        deadline = loop.time() + (math.inf if timeout is None else timeout)
         while True:
-            alarm = _Alarm(loop)
-            self._wakers.add(alarm)
-            timer = None
+            # The waker is added before the test, so that no signal is missed between the two.
+            wakeup, timer = _Wakeup(loop), None
+            signal.add(wakeup)
+            self._count_waiter(loop, 1)
             try:
                 if self._holds(condition):
                     return True
-                if deadline is not None:
-                    if loop.time() >= deadline:
-                        return False
-                    timer = loop.call_at(deadline, alarm.ring)
-                await alarm.future
+                if loop.time() >= deadline:
+                    return False
+                if deadline < math.inf:
+                    timer = loop.call_at(deadline, wakeup.ring)
+                await wakeup.future
             finally:
-                self._wakers.discard(alarm)
+                self._count_waiter(loop, -1)
+                signal.discard(wakeup)
                 if timer:
                     timer.cancel()
 
-    def block(self, condition: Condition, timeout: float | None) -> bool:
-        """As `wait`, for a thread."""
+    def block(self, signal: Signal, condition: Condition, timeout: float | None) -> bool:
+        """As `wait`, for a thread without an event loop."""
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         while True:
-            event = threading.Event()
-            self._wakers.add(event.set)
+            sleeper = self._new_sleeper()
+            signal.add(sleeper.wake)
             try:
                 if self._holds(condition):
                     return True
-                if time.monotonic() >= deadline:
+                if (left := deadline - time.monotonic()) <= 0:
                     return False
-                event.wait(min(deadline - time.monotonic(), threading.TIMEOUT_MAX))
+                sleeper.sleep(left)
             finally:
-                self._wakers.discard(event.set)
+                signal.discard(sleeper.wake)
 
     def _holds(self, condition: Condition) -> bool:
-        with self._lock:
+        with self.lock:
             return bool(condition())
 
+    # A role's reactor overrides these two, to have those who wait handle its messages meanwhile.
 
-class _Alarm:
-    __slots__ = ("future", "loop")
+    def _count_waiter(self, loop: asyncio.AbstractEventLoop, change: int) -> None:
+        """Called with 1 as an await begins, and with -1 as it ends."""
+
+    def _new_sleeper(self) -> "Sleeper":
+        return Sleeper()
+
+
+class Sleeper:
+    """One sleep of a blocked thread. Waking it before it has begun makes it end at once."""
+
+    def __init__(self) -> None:
+        self._asleep = threading.Lock()
+        self._asleep.acquire()
+
+    def sleep(self, seconds: float) -> None:
+        self._asleep.acquire(timeout=min(seconds, threading.TIMEOUT_MAX))
+
+    def wake(self) -> None:
+        with contextlib.suppress(RuntimeError):  # It has been woken already.
+            self._asleep.release()
+
+
+class _Wakeup:
+    """Ends one await on an event loop. Any thread may call it."""
+
+    __slots__ = ("_is_called", "_loop", "_thread", "future")
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.loop = loop
+        self._loop, self._thread = loop, threading.get_ident()
+        self._is_called = False
         self.future: asyncio.Future[None] = loop.create_future()
 
     def __call__(self) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            self.loop.call_soon_threadsafe(self.ring)
+        if self._is_called:
+            return
+        self._is_called = True
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            if threading.get_ident() == self._thread:
+                self.ring()
+            else:
+                self._loop.call_soon_threadsafe(self.ring)
 
     def ring(self) -> None:
         if not self.future.done():

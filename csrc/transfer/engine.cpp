@@ -47,7 +47,13 @@ Engine::Engine()
 
 Engine::~Engine() {
   shut_down();
-  for (int fd : {epoll_fd_, wake_fd_, events_fd_}) ::close(fd);
+  close_descriptors();
+}
+
+void Engine::close_descriptors() {
+  for (int* fd : {&epoll_fd_, &wake_fd_, &events_fd_}) {
+    if (*fd >= 0) ::close(std::exchange(*fd, -1));
+  }
 }
 
 // A failure ends one link, never the thread.

@@ -28,6 +28,9 @@ class Engine {
   void hurry();
   // Closes the remaining links and ends the thread.
   void shut_down();
+  // For after shut_down(), since old requests keep the engine itself alive. No other thread may be
+  // in a call, which holding the GIL ensures. Later calls do nothing.
+  void close_descriptors();
 
   // Readable while there are events.
   int events_fd() const { return events_fd_; }
@@ -54,7 +57,7 @@ class Engine {
   template <class Action>
   bool guarded(uint64_t id, Slot& slot, Action&& action);
 
-  const int epoll_fd_, wake_fd_, events_fd_;
+  int epoll_fd_, wake_fd_, events_fd_;
   std::atomic<uint64_t> last_link_ = 0;
   std::atomic<bool> changed_ = false;
   std::atomic<Phase> phase_ = Phase::awake;

@@ -18,13 +18,14 @@ enum class EventKind {
   closed,     // this end touches no memory any more, and no network peer can through it
   stopped,    // this end has stopped reading or writing for a transfer, as it was told to
   landed,     // a layer that is watched, or the last one, is in place
-  corrupt,    // a checksum differs; the text is the piece's number
+  corrupt,    // the checksum of a piece differs
 };
 
 struct Event {
   EventKind kind;
-  uint64_t link, transfer;
+  uint64_t link, leg;
   std::string text;
+  uint32_t piece = 0;
 };
 
 // When a link that has nothing to do right now should be looked at again. Most urgent last.
@@ -68,8 +69,8 @@ class Link {
   std::vector<Event> take_events() { return std::exchange(events_, {}); }
 
  protected:
-  void report(EventKind kind, uint64_t transfer = 0, std::string text = "") {
-    events_.push_back({kind, 0, transfer, std::move(text)});
+  void report(EventKind kind, uint64_t leg = 0, uint32_t piece = 0) {
+    events_.push_back({kind, 0, leg, "", piece});
   }
 
   // Returns a ticket that covers everything that this link has submitted.

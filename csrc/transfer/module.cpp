@@ -201,18 +201,19 @@ void bind_engine(nb::module_& module) {
       .value("stopped", EventKind::stopped)
       .value("landed", EventKind::landed)
       .value("corrupt", EventKind::corrupt);
+  nb::class_<Event>(module, "Event")
+      .def_ro("kind", &Event::kind)
+      .def_ro("link", &Event::link)
+      .def_ro("leg", &Event::leg)
+      .def_ro("text", &Event::text)
+      .def_ro("piece", &Event::piece);
   nb::class_<Engine>(module, "Engine")
       .def(nb::init<>())
       .def_prop_ro("events_fd", &Engine::events_fd)
       .def("hurry", &Engine::hurry)
       .def("shut_down", &Engine::shut_down, NoGil())
-      .def("take_events", [](Engine& self) {
-        nb::list events;
-        for (const Event& event : self.take_events()) {
-          events.append(nb::make_tuple(event.kind, event.link, event.transfer, event.text));
-        }
-        return events;
-      });
+      .def("close_descriptors", &Engine::close_descriptors)
+      .def("take_events", &Engine::take_events);
 }
 
 }  // namespace

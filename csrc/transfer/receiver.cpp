@@ -88,7 +88,7 @@ void Receiver::land(const Notice& notice, Grant& grant) {
     if (entry.checksum !=
         checksummer_.sum(piece.copy, piece.copy.dst, table, entry.start, entry.end)) {
       grants_.erase(transfer);
-      return report(EventKind::corrupt, transfer, std::to_string(entry.piece));
+      return report(EventKind::corrupt, transfer, entry.piece);
     }
     wanted |= grant.land(entry, piece);
   }

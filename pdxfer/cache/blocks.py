@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from pdxfer._native import BlockClaims
 from pdxfer.cache.layout.planner import Ids, check_distinct, check_in_pool
 from pdxfer.errors import BlocksInUse, InvalidArgument, InvalidBlocks, OutOfBlocks
-from pdxfer.waiting import Signal
+from pdxfer.waiting import Monitor, Signal
 
 _ALLOCATED, _WRITTEN = 1, 2
 
@@ -77,7 +77,7 @@ class Blocks:
         said so. An entry is dropped when its block changes hands."""
         self._watches: weakref.WeakSet[Watch] = weakref.WeakSet()
         self._lock = threading.RLock()
-        self._freed = Signal(self._lock)
+        self._monitor, self._freed = Monitor(), Signal()
         self._waiting: dict[str | None, list[object]] = defaultdict(list)
         self.on_free: set[Callable[[], None]] = {self._freed.notify}
 
@@ -146,7 +146,8 @@ class Blocks:
             line = self._waiting[table]
             line.append(caller)
         try:
-            while await self._freed.wait(
+            while await self._monitor.wait(
+                self._freed,
                 lambda: line[0] is caller and self.free_in(table) >= count,
                 deadline - time.monotonic(),
             ):

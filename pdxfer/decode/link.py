@@ -1,6 +1,9 @@
 """Decode's end of the data path from one prefill rank."""
 
 import contextlib
+import threading
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -8,18 +11,22 @@ from pdxfer.cache.pool import memory_of
 from pdxfer.decode.destination import Destination
 from pdxfer.errors import ProtocolError
 from pdxfer.transport.data import _ucx, gpu
-from pdxfer.transport.data.contexts import RING_SLOTS, SLOT_BYTES, Region, UcxContexts
+from pdxfer.transport.data.contexts import RING_SLOTS, SLOT_BYTES, Region, UcxContexts, ucx_errors
 from pdxfer.transport.data.local_socket import LocalSocket
 from pdxfer.transport.data.paths import UcxPath
 from pdxfer.transport.data.pieces import NOWHERE, Staging, link_parts, piece_row
-from pdxfer.transport.peer import Negotiated
-from pdxfer.transport.wire.messages import Keys, Ready, RemoteRegion, seal
+from pdxfer.transport.links import Links
+from pdxfer.transport.peer import Negotiated, Peer
+from pdxfer.transport.wire.messages import Hello, Keys, Ready, RemoteRegion, seal
 
 
 class ReceiveLink:
-    def __init__(self, fabric: UcxContexts, terms: Negotiated, local_host: str) -> None:
+    def __init__(
+        self, fabric: UcxContexts, terms: Negotiated, local_host: str, lock: "threading.RLock"
+    ) -> None:
         """It may be slow: the first link on a path registers the pool."""
         self._fabric, self._route = fabric, terms.route
+        self._lock = lock
         self._receiver: _ucx.Receiver | None = None
         self.one_sided = True
         self.writer_on_gpu = False
@@ -98,6 +105,22 @@ class ReceiveLink:
         assert self._receiver, "only a transfer that started is stopped"
         self._receiver.stop(transfer)
 
+    @property
+    def on_this_host(self) -> bool:
+        return self.lifeline is not None
+
+    def when_writer_stops(self, callback: Callable[[], None]) -> None:
+        """Calls back, under the role's lock, once a prefill on this host has closed or died."""
+
+        def wait() -> None:
+            # This thread keeps the tensors alive, also once the role and the pool are dropped.
+            assert self.lifeline
+            self.lifeline.wait_for_end(self.writer_on_gpu)
+            with self._lock:
+                callback()
+
+        threading.Thread(target=wait, name="pdxfer-quarantine", daemon=True).start()
+
     def close(self) -> None:
         self._held.close()
 
@@ -111,3 +134,18 @@ class ReceiveLink:
             rows.append(piece_row(NOWHERE, dst, shape, part.layer, tables=(0, table)))
             views.append((self._fabric.region_of[part.layer, part.tensor.name], *dst))
         return rows, views
+
+
+def set_up_link(links: Links, peer: Peer[ReceiveLink, Any], message: Hello | Keys | Ready) -> None:
+    """Decode makes its end after the Hello and sends its Keys. Prefill's Ready starts the link."""
+    if isinstance(message, Hello) and (negotiated := peer.negotiated):
+        links.build(
+            peer,
+            make=lambda local_host: ReceiveLink(links.contexts, negotiated, local_host, links.lock),
+            then=lambda link: peer.send(link.keys),
+        )
+    elif isinstance(message, Ready) and peer.link:
+        with ucx_errors():
+            links.add_running(peer, peer.link.run(links.engine, message))
+    else:
+        raise ProtocolError(f"{peer} sent {type(message).__name__}, which is not its to send.")

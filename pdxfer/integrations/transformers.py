@@ -12,9 +12,9 @@ from pdxfer.cache.layout.spec import MAX_TOKENS, KVSpec
 from pdxfer.cache.layout.tables import ids_by_table
 from pdxfer.cache.pool import KVPool, memory_of
 from pdxfer.checks import whole_number
-from pdxfer.decode.incoming import Incoming
+from pdxfer.decode.api import Incoming
 from pdxfer.errors import InvalidArgument, InvalidBlocks, SpecMismatch, Unsupported
-from pdxfer.prefill.outgoing import Outgoing
+from pdxfer.prefill.api import Outgoing
 
 try:
     from transformers import DynamicCache, PreTrainedModel

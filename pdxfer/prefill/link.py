@@ -6,6 +6,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from io import FileIO
+from typing import Any
 
 import numpy as np
 
@@ -21,8 +22,9 @@ from pdxfer.transport.data.contexts import Medium, Region, UcxContexts
 from pdxfer.transport.data.local_socket import LocalSocket
 from pdxfer.transport.data.paths import UcxPath
 from pdxfer.transport.data.pieces import Staging, link_parts, piece_row
-from pdxfer.transport.peer import Negotiated
-from pdxfer.transport.wire.messages import Grant, Keys, Ready, seal
+from pdxfer.transport.links import Links
+from pdxfer.transport.peer import Negotiated, Peer
+from pdxfer.transport.wire.messages import Grant, Hello, Keys, Ready, seal
 from pdxfer.transport.wire.routes import Part
 from pdxfer.unavailable import Unavailable
 
@@ -239,3 +241,34 @@ class SendLink:
         if unmapped and no_puts and self._terms.lane == "auto":
             gpu.warn_of_staging(unmapped if medium == "host" else no_puts)
         return LaneRule.choose(self._terms.lane, medium, unmapped, no_puts)
+
+
+def set_up_link(links: Links, peer: Peer[SendLink, Any], message: Hello | Keys | Ready) -> None:
+    """Prefill makes its end once decode has sent its Keys, and answers with Ready."""
+    if isinstance(message, Hello):
+        return
+    negotiated = peer.negotiated
+    if isinstance(message, Ready) or not negotiated or peer.has_no_data:
+        raise ProtocolError(f"{peer} sent {type(message).__name__}, which is not its to send.")
+    local_socket, fds = None, list[int]()
+    if message.token is not None:
+        if not peer.listener:
+            raise ProtocolError(f"{peer} claims a rendezvous that it was not given.")
+        local_socket, fds = peer.listener.accept(message.token)
+    peer.close_listener()
+    memfds = [FileIO(fd, "r+") for fd in fds]
+
+    def make(local_host: str) -> SendLink:
+        try:
+            return SendLink(links.contexts, negotiated, message, local_host, local_socket, memfds)
+        finally:
+            for file in memfds:
+                file.close()
+
+    def run(link: SendLink) -> None:
+        ready = link.ready_message()
+        links.add_running(peer, link.run(links.engine))
+        peer.send(ready)
+        log.info("The lane to %s is %s.", peer, link.lanes)
+
+    links.build(peer, make, run)

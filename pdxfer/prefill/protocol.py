@@ -1,256 +1,359 @@
-"""Prefill's side of the protocol. It does no I/O of its own, and runs under the role's lock."""
+"""Every decision that prefill makes about a request.
+
+A request goes to each rank of one decode replica, and the part for one rank is a leg. A leg that
+succeeds has these messages, of which Finish may come at any time after the Offer:
+
+    prefill                          decode
+       Offer   ------------------>           a request id, and its tokens
+               <------------------   Grant   the blocks to write; the engine starts sending
+       Finish  ------------------>           the caller gave every layer
+               <------------------   Done    every byte has landed
+
+Either side may send Abort instead. Prefill then stops its engine, and answers with Stopped, which
+tells decode that no write can follow.
+
+Everything here runs under the role's lock, and nothing waits.
+"""
 
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 from pdxfer.errors import (
     Aborted,
     InvalidArgument,
     Overloaded,
     PdxferError,
+    PeerLost,
     PeerUnreachable,
     ProtocolError,
     Timeout,
+    copy_of,
 )
-from pdxfer.prefill.link import SendLink
-from pdxfer.prefill.source import Source
-from pdxfer.transport.data import _ucx
-from pdxfer.transport.peer import Peer
-from pdxfer.transport.stats import TransferStats, bytes_by_lane
+from pdxfer.prefill.request import DecodePeer, PrefillLeg, PrefillRequest
+from pdxfer.transport.data._ucx import Event, EventKind
+from pdxfer.transport.stats import Tally
 from pdxfer.transport.wire import messages
-from pdxfer.transport.wire.codec import pack_mapping
-from pdxfer.transport.wire.failures import Clock, RecentFailures
+from pdxfer.transport.wire.codec import EMPTY_MAPPING
+from pdxfer.transport.wire.failures import Clock, FailedRequest, RecentFailures
 from pdxfer.transport.wire.messages import (
     Abort,
     Done,
     Finish,
     Grant,
     Offer,
+    Renew,
     Stopped,
     Want,
     Withdraw,
 )
-from pdxfer.transport.wire.routes import MissingRanks, Rank, RankPosition
+from pdxfer.transport.wire.routes import MissingRanks, Rank
 from pdxfer.transport.wire.states import PREFILL, SETTLED, State, Step, advance
 from pdxfer.waiting import Signal
 
 log = logging.getLogger(__name__)
 
 MAX_WANTS = 1 << 16
-DecodePeer = Peer[SendLink, "Leg"]
-
-
-class Request:
-    def __init__(self, request_id: str, source: Source, metadata: bytes, changed: Signal) -> None:
-        self.id, self.source, self.metadata, self.changed = request_id, source, metadata, changed
-        self.legs: list[Leg] = []
-        self.addressed = False
-        """Whether the caller named decode's ranks. Otherwise they ask for the request."""
-        self.covered = False
-        """Whether it has a leg to every rank that it owes."""
-        self.result: bytes | None = None
-        self.error: PdxferError | None = None
-        self.began = self.granted = self.last_layer = self.ended = 0.0
-        self.renewed = -math.inf
-
-    @property
-    def settled(self) -> bool:
-        return all(leg.state in SETTLED for leg in self.legs)
-
-    @property
-    def stats(self) -> TransferStats:
-        sends = [leg.send for leg in self.legs if leg.send]
-        return TransferStats(
-            lanes=bytes_by_lane(send.bytes for send in sends),
-            grant_wait=max(self.granted - self.began, 0),
-            busy=max((send.busy_seconds for send in sends), default=0),
-            last_layer_wait=self.last_layer and max(self.ended - self.last_layer, 0),
-        )
-
-
-class Leg:
-    def __init__(self, request: Request, peer: DecodePeer, transfer: int) -> None:
-        self.request, self.peer, self.transfer = request, peer, transfer
-        self.state = State.OFFERED
-        self.send: _ucx.Send | None = None
-
-
-@dataclass
-class FailureRecord:
-    """A failed request that not every decode rank had asked for. Each is told when it asks."""
-
-    error: PdxferError
-    tokens: int
-    told: list[RankPosition]
+# Puts cannot be taken back one by one. A peer that accepts none for this long is cut off.
+_STOP_SECONDS = 5.0
 
 
 class PrefillProtocol:
     def __init__(
-        self, rank: Rank, changed: Signal, timeout: float, clock: Clock = time.monotonic
+        self, rank: Rank, tally: Tally, timeout: float, clock: Clock = time.monotonic
     ) -> None:
-        self._rank, self._changed, self._clock = rank, changed, clock
-        self.in_flight: dict[Request, None] = {}
-        self.on_end: Callable[[Request], None] = lambda request: None
-        self._unaddressed: dict[str, list[Request]] = {}
+        self.rank, self.tally, self._timeout, self._clock = rank, tally, timeout, clock
+        self.drained = Signal()
+        # These two dicts serve as sets that keep their order.
+        self.open: dict[PrefillRequest, None] = {}
+        """The requests that have not ended."""
+        self._stopping: dict[PrefillRequest, None] = {}
+        """The requests that have failed, and whose source the engine may still be reading."""
+        # Where decode is the side that dials, it asks for a request by its id, with a Want. The
+        # request and the Want may come in either order, and either may fail before the other.
+        self._unaddressed: dict[str, list[PrefillRequest]] = {}
         self._wants: dict[str, list[DecodePeer]] = {}
-        self._withdrawn = RecentFailures[tuple[PdxferError, RankPosition]](timeout, clock)
-        self._graves = RecentFailures[FailureRecord](timeout, clock)
+        self._failed_here = RecentFailures(timeout, clock)
+        self._failed_in_decode = RecentFailures(timeout, clock)
 
-    def begin(self, request: Request, peers: Sequence[DecodePeer] | None) -> None:
-        request.began, request.addressed = self._clock(), peers is not None
-        self.in_flight[request] = None
+    @property
+    def in_flight(self) -> int:
+        return len(self.open)
+
+    @property
+    def wanted(self) -> list[str]:
+        return list(self._wants)
+
+    # What the caller does.
+
+    def begin(self, request: PrefillRequest, peers: Sequence[DecodePeer] | None) -> None:
+        """Offers a request to `peers`, or with None to the ranks that ask for it."""
+        request.began_at, request.addressed = self._clock(), peers is not None
+        request.source.hold()
+        self.open[request] = None
         if peers is not None:
             for peer in peers:
                 self._offer(request, peer)
             return self._check_ranks(request)
         self._unaddressed.setdefault(request.id, []).append(request)
-        if (grave := self._graves.get(request.id)) and not grave.told:
-            self._graves.forget(request.id)  # a new attempt, and nobody heard of the old one
+        if (earlier := self._failed_here.get(request.id)) and not earlier.told:
+            self._failed_here.forget(request.id)  # This is a retry that nobody need hear about.
         for peer in self._wants.pop(request.id, []):
             self._serve(peer, request.id)
-        if withdrawn := self._withdrawn.get(request.id):
-            self._withdrawn.forget(request.id)
-            error, seat = withdrawn
-            self.fail(request, error)
-            if grave := self._graves.get(request.id):
-                grave.told.append(seat)
+        if withdrawn := self._failed_in_decode.get(request.id):
+            self._failed_in_decode.forget(request.id)
+            self.fail(request, withdrawn.error)
+            if failure := self._failed_here.get(request.id):
+                failure.told += withdrawn.told
 
-    def finish(self, request: Request, result: bytes) -> None:
-        request.result = result
-        for leg in request.legs:
-            if leg.state not in SETTLED and not request.error:
-                leg.peer.send(Finish(transfer=leg.transfer, result=result))
-        self._review(request)
+    def note_layer(self, request: PrefillRequest, layer: int) -> None:
+        """Records when a layer was given. It alone needs no lock, as a forward pass calls it."""
+        since, request.last_layer_at = request.last_layer_at, self._clock()
+        if trace := self.tally.trace:
+            since = since or request.began_at
+            trace.add(request.id, "compute", int(layer), since, request.last_layer_at)
 
-    def fail(self, request: Request, error: PdxferError) -> None:
+    def finish(self, request: PrefillRequest, result: bytes, lease: float) -> None:
+        """The caller has given every layer. Decode has `lease` seconds to take the rest."""
+        request.lease, request.deadline = lease, self._clock() + lease
+        if request.result is None and not request.ended:
+            request.result = result
+            for leg in request.legs:
+                if leg.state not in SETTLED:
+                    leg.peer.send(Finish(transfer=leg.number, result=result))
+            self._finish_if_settled(request)
+
+    def fail(self, request: PrefillRequest, error: PdxferError) -> None:
+        """Ends a request on both sides. It is finished once the engine has stopped reading."""
         if request.ended:
             return
         log.info("Request %r failed: %s", request.id, error)
-        request.error = error
+        request.error = copy_of(error)
+        self._stopping[request] = None
         self._end(request)
         if not request.addressed and not request.covered:
             told = [leg.peer.rank.seat for leg in request.legs]
-            self._graves.add(request.id, FailureRecord(error, request.source.tokens, told))
+            self._failed_here.add(
+                request.id, FailedRequest(error, told, tokens=request.source.tokens)
+            )
         for leg in request.legs:
             if leg.state not in SETTLED:
-                leg.peer.send(messages.failure(Abort, error, transfer=leg.transfer))
+                leg.peer.send(messages.failure(Abort, error, transfer=leg.number))
                 self._step(leg, Step.ABORT)
                 if leg.state is State.STOPPING and leg.peer.link:
-                    leg.peer.link.stop(leg.transfer)
+                    leg.peer.link.stop(leg.number)
+        self._finish_if_settled(request)
 
-    def overdue(self, request: Request, seconds: float) -> Timeout:
-        """Says what the request is still waiting for."""
-        waits = [
-            f"{leg.peer} has not "
-            + ("answered" if not leg.peer.terms else "had it all" if leg.send else "granted it")
-            for leg in request.legs
-            if leg.state not in SETTLED
-        ]
-        gaps = self._gaps(request)
-        if gaps or not request.legs:
-            waits.append(f"nothing has come from {gaps or 'any decode'}")
-        kind = Timeout if all(leg.peer.terms for leg in request.legs) else PeerUnreachable
-        return kind(f"Request {request.id!r} is not done after {seconds:g} s: {'; '.join(waits)}.")
+    def check_lease(self, request: PrefillRequest) -> None:
+        """Fails a request whose lease has run out, and says what it was still waiting for."""
+        if request.ended or self._clock() < request.deadline:
+            return
+        waits = [_awaited(leg) for leg in request.legs if leg.state not in SETTLED]
+        missing = self._missing_ranks(request)
+        if missing or not request.legs:
+            waits.append(f"nothing has come from {missing or 'any decode'}")
+        silent = [leg.peer for leg in request.legs if not leg.peer.negotiated]
+        for peer in silent:
+            peer.wanted_at = -math.inf  # Dialling stops, unless others still wait for it.
+        late = f"Request {request.id!r} is not done after {request.lease:g} s: {'; '.join(waits)}."
+        self.fail(request, PeerUnreachable(late) if silent else Timeout(late))
 
-    def expire(self) -> None:
-        self._withdrawn.expire()
-        self._graves.expire()
+    # What happens to the role. Peers calls these.
 
     def on_hello(self, peer: DecodePeer) -> None:
-        for leg in list(peer.legs.values()):
-            self._check_ranks(leg.request)
+        for request in [leg.request for leg in peer.legs.values()]:
+            self._check_ranks(request)
 
     def on_message(self, peer: DecodePeer, message: messages.Message) -> None:
-        if isinstance(message, Want):
-            return self._on_want(peer, message.request_id)
-        if isinstance(message, messages.Renew):
-            return self._on_renew(message.request_id)
-        if isinstance(message, Withdraw):
-            return self._on_withdraw(peer, message)
-        if not isinstance(message, Grant | Done | Abort):
-            raise ProtocolError(f"{peer} sent {type(message).__name__}, which is not its to send.")
-        leg = peer.legs.get(message.transfer)
-        if leg is None:
-            return None  # it crossed with our Abort
-        if isinstance(message, Grant):
-            self._on_grant(leg, message)
-        elif isinstance(message, Done):
-            self._on_done(leg)
-        else:
-            context = f"{peer} ended request {leg.request.id!r}"
-            self.fail(leg.request, message.as_error(context, Aborted))
+        match message:
+            case Grant() | Done() | Abort() if message.transfer not in peer.legs:
+                pass  # It crossed with our Abort.
+            case Grant():
+                self._on_grant(peer.legs[message.transfer], message)
+            case Done():
+                self._on_done(peer.legs[message.transfer])
+            case Abort():
+                request = peer.legs[message.transfer].request
+                self.fail(
+                    request, message.as_error(f"{peer} ended request {request.id!r}", Aborted)
+                )
+            case Want():
+                self._on_want(peer, message.request_id)
+            case Withdraw():
+                self._on_withdraw(peer, message)
+            case Renew():
+                for request in self._unaddressed.get(message.request_id, ()):
+                    request.deadline = self._clock() + request.lease
+            case _:
+                kind = type(message).__name__
+                raise ProtocolError(f"{peer} sent {kind}, which is not its to send.")
 
-    def on_stopped(self, peer: DecodePeer, transfer: int) -> None:
-        if leg := peer.legs.get(transfer):
+    def on_event(self, peer: DecodePeer, event: Event) -> None:
+        """The engine has stopped reading for one leg, or for all the legs to a peer."""
+        if event.kind is EventKind.stopped and (leg := peer.legs.get(event.leg)):
             self._step(leg, Step.ENGINE_STOPS)
+        elif event.kind is EventKind.closed:
+            peer.close_link()
+            for leg in list(peer.legs.values()):
+                self._step(leg, Step.ENGINE_STOPS)
 
     def on_drop(self, peer: DecodePeer, error: PdxferError) -> None:
         for request_id in [wanted for wanted, peers in self._wants.items() if peer in peers]:
             self._forget_want(peer, request_id)
         for leg in list(peer.legs.values()):
-            if peer.has_no_data and leg.state is State.OFFERED:
-                self._step(leg, Step.COMPLETE)
-            else:
+            if leg.state is State.OFFERED and peer.has_no_data:
+                self._step(leg, Step.COMPLETE)  # It was owed nothing, so nothing is lost.
+            elif leg.state not in SETTLED:
                 self.fail(leg.request, error)
 
-    def _offer(self, request: Request, peer: DecodePeer) -> None:
-        peer.last_transfer += 1
-        leg = peer.legs[peer.last_transfer] = Leg(request, peer, peer.last_transfer)
+    def on_tick(self) -> None:
+        now = self._clock()
+        self._failed_in_decode.expire()
+        self._failed_here.expire()
+        for request in [request for request in self.open if request.deadline <= now]:
+            self.check_lease(request)
+        for request in self._stopping:
+            if now < request.ended_at + min(_STOP_SECONDS, self._timeout):
+                break
+            for leg in request.legs:
+                if leg.state not in SETTLED:
+                    leg.peer.drop_at = -math.inf, PeerLost(f"{leg.peer} has stopped taking data.")
+
+    def on_close(self, error: PdxferError) -> None:
+        for request in list(self.open):
+            self.fail(request, error)
+
+    # The steps of a leg.
+
+    def _offer(self, request: PrefillRequest, peer: DecodePeer) -> None:
+        number = peer.last_leg_number = peer.last_leg_number + 1
+        leg = peer.legs[number] = PrefillLeg(request, peer, number)
         request.legs.append(leg)
+        request.unsettled_legs += 1
         tokens, metadata = request.source.tokens, request.metadata
-        peer.send(
-            Offer(transfer=leg.transfer, request_id=request.id, tokens=tokens, metadata=metadata)
-        )
+        peer.send(Offer(transfer=number, request_id=request.id, tokens=tokens, metadata=metadata))
         if request.result is not None:
-            peer.send(Finish(transfer=leg.transfer, result=request.result))
+            peer.send(Finish(transfer=number, result=request.result))
+
+    def _on_grant(self, leg: PrefillLeg, grant: Grant) -> None:
+        if leg.state is not State.OFFERED:
+            return None  # It is a repeat.
+        if not leg.peer.link:
+            raise ProtocolError(f"{leg.peer} sent a grant, and has no data path.")
+        try:
+            leg.send = leg.peer.link.start(leg.request.source, grant)
+        except PdxferError as error:
+            return self.fail(leg.request, error)
+        leg.request.granted_at, leg.cached_tokens = self._clock(), grant.cached_tokens
+        self._step(leg, Step.GRANT)
+
+    def _on_done(self, leg: PrefillLeg) -> None:
+        # Believing an early Done would free the source while the engine still reads it.
+        written = leg.send.written if leg.send else leg.peer.has_no_data
+        if not written or leg.request.result is None:
+            early = f"{leg.peer} calls request {leg.request.id!r} done, and it is not."
+            return self.fail(leg.request, ProtocolError(early))
+        self._step(leg, Step.COMPLETE)
+
+    def _step(self, leg: PrefillLeg, step: Step) -> None:
+        leg.state = advance(PREFILL, leg.state, step)
+        if leg.state in SETTLED:
+            request = leg.request
+            del leg.peer.legs[leg.number], leg.request
+            request.unsettled_legs -= 1
+            if leg.state is State.FAILED:
+                leg.peer.send(Stopped(transfer=leg.number))
+            self._finish_if_settled(request)
+
+    def _finish_if_settled(self, request: PrefillRequest) -> None:
+        """This is the one place that lets go of a request's source."""
+        if request.unsettled_legs or request.finished:
+            return
+        if not request.ended and request.covered and request.result is not None:
+            self._end(request)
+        if request.ended:
+            self._stopping.pop(request, None)
+            request.source.release()
+            request.finished = True
+            request.finishes.notify()
+
+    def _end(self, request: PrefillRequest) -> None:
+        request.ended, request.ended_at = True, self._clock()
+        del self.open[request]
+        if not request.addressed:
+            self._unaddressed[request.id].remove(request)
+            if not self._unaddressed[request.id]:
+                del self._unaddressed[request.id]
+        self.tally.add(request.id, request.stats, request.error)
+        if trace := self.tally.trace:
+            for leg in request.legs:
+                if send := leg.send:
+                    trace.add_transfer(request.id, str(leg.peer), send.began, send.ended)
+        request.finishes.notify()
+        if not self.open:
+            self.drained.notify()
+
+    # Which ranks a request goes to.
+
+    def _missing_ranks(self, request: PrefillRequest) -> MissingRanks | None:
+        """None until some decode rank has said hello, which shows how decode is split."""
+        positions = frozenset(leg.peer.rank.seat for leg in request.legs if leg.peer.negotiated)
+        return self.rank.gaps(positions) if positions else None
+
+    def _check_ranks(self, request: PrefillRequest) -> None:
+        """Once all its peers have said hello, sees whether they make up a whole replica."""
+        if not all(leg.peer.negotiated for leg in request.legs):
+            return None
+        missing = self._missing_ranks(request)
+        if request.addressed:
+            positions = [leg.peer.rank.seat for leg in request.legs]
+            if not all(one.can_share_replica(positions[:at]) for at, one in enumerate(positions)):
+                names = ", ".join(str(leg.peer) for leg in request.legs)
+                error = InvalidArgument(f"`to` must be the ranks of one replica, and has {names}.")
+                return self.fail(request, error)
+            if missing:
+                return self.fail(request, InvalidArgument(f"`to` lacks the address of {missing}."))
+        request.covered = not missing
+        self._finish_if_settled(request)
 
     def _on_want(self, peer: DecodePeer, request_id: str) -> None:
-        seat = peer.rank.seat
-        if (withdrawn := self._withdrawn.get(request_id)) and not seat.can_share_replica(
-            withdrawn[1:]
-        ):
-            self._withdrawn.forget(request_id)  # a new attempt
-        if (grave := self._graves.get(request_id)) and seat.can_share_replica(grave.told):
-            grave.told.append(seat)
-            return self._offer_failed(peer, request_id, grave)
-        self._serve(peer, request_id)
-
-    def _offer_failed(self, peer: DecodePeer, request_id: str, grave: FailureRecord) -> None:
-        transfer = peer.last_transfer = peer.last_transfer + 1
-        tokens, metadata = grave.tokens, pack_mapping("metadata", None)
-        peer.send(Offer(transfer=transfer, request_id=request_id, tokens=tokens, metadata=metadata))
-        peer.send(messages.failure(Abort, grave.error, transfer=transfer))
-        peer.send(Stopped(transfer=transfer))
+        position = peer.rank.seat
+        withdrawn = self._failed_in_decode.get(request_id)
+        if withdrawn and not position.can_share_replica(withdrawn.told):
+            self._failed_in_decode.forget(request_id)  # The rank that gave up is trying again.
+        failure = self._failed_here.get(request_id)
+        if not failure or not position.can_share_replica(failure.told):
+            return self._serve(peer, request_id)
+        # This rank comes too late. It is told of the failure through a leg that ends at once.
+        failure.told.append(position)
+        number = peer.last_leg_number = peer.last_leg_number + 1
+        tokens = failure.tokens
+        peer.send(
+            Offer(transfer=number, request_id=request_id, tokens=tokens, metadata=EMPTY_MAPPING)
+        )
+        peer.send(messages.failure(Abort, failure.error, transfer=number))
+        peer.send(Stopped(transfer=number))
 
     def _serve(self, peer: DecodePeer, request_id: str) -> None:
-        if request := self._open_to(peer, request_id):
-            self._offer(request, peer)
-            self._check_ranks(request)
-        elif len(self._wants) >= MAX_WANTS:
-            raise Overloaded(f"{MAX_WANTS} requests are wanted already, and none was sent.")
-        elif peer not in self._wants.setdefault(request_id, []):
-            self._wants[request_id].append(peer)
-
-    def _on_renew(self, request_id: str) -> None:
+        """Offers a request to a rank that wants it, now or as soon as the caller sends it."""
         for request in self._unaddressed.get(request_id, ()):
-            request.renewed = self._clock()
+            if peer.rank.seat.can_share_replica(leg.peer.rank.seat for leg in request.legs):
+                self._offer(request, peer)
+                return self._check_ranks(request)
+        if len(self._wants) >= MAX_WANTS:
+            raise Overloaded(f"{MAX_WANTS} requests are wanted already, and none was sent.")
+        if peer not in self._wants.setdefault(request_id, []):
+            self._wants[request_id].append(peer)
 
     def _on_withdraw(self, peer: DecodePeer, message: Withdraw) -> None:
         # If an offer has left already, decode answers that instead.
         if self._forget_want(peer, message.request_id) and message.error:
             error = message.as_error(f"{peer} ended request {message.request_id!r}", Aborted)
-            self._withdrawn.add(message.request_id, (error, peer.rank.seat))
-
-    def _open_to(self, peer: DecodePeer, request_id: str) -> Request | None:
-        for request in self._unaddressed.get(request_id, ()):
-            if peer.rank.seat.can_share_replica(leg.peer.rank.seat for leg in request.legs):
-                return request
-        return None
+            self._failed_in_decode.add(message.request_id, FailedRequest(error, [peer.rank.seat]))
 
     def _forget_want(self, peer: DecodePeer, request_id: str) -> bool:
+        """Says whether the peer was still waiting for the request."""
         peers = self._wants.get(request_id, [])
         if peer not in peers:
             return False
@@ -259,65 +362,8 @@ class PrefillProtocol:
             del self._wants[request_id]
         return True
 
-    def _on_grant(self, leg: Leg, grant: Grant) -> None:
-        if leg.state is not State.OFFERED:
-            return None  # a repeat
-        if not leg.peer.link:
-            raise ProtocolError(f"{leg.peer} sent a grant, and has no data path.")
-        try:
-            leg.send = leg.peer.link.start(leg.request.source, grant)
-        except PdxferError as error:
-            return self.fail(leg.request, error)
-        leg.request.granted = self._clock()
-        self._step(leg, Step.GRANT)
 
-    def _on_done(self, leg: Leg) -> None:
-        written = leg.send.written if leg.send else leg.peer.has_no_data
-        if not written or leg.request.result is None:
-            early = f"{leg.peer} calls request {leg.request.id!r} done, and it is not."
-            return self.fail(leg.request, ProtocolError(early))
-        self._step(leg, Step.COMPLETE)
-
-    def _gaps(self, request: Request) -> MissingRanks | None:
-        seats = frozenset(leg.peer.rank.seat for leg in request.legs if leg.peer.terms)
-        return self._rank.gaps(seats) if seats else None
-
-    def _check_ranks(self, request: Request) -> None:
-        if not all(leg.peer.terms for leg in request.legs):
-            return None
-        gaps = self._gaps(request)
-        if request.addressed:
-            seats = [leg.peer.rank.seat for leg in request.legs]
-            if not all(seat.can_share_replica(seats[:at]) for at, seat in enumerate(seats)):
-                names = ", ".join(str(leg.peer) for leg in request.legs)
-                error = InvalidArgument(f"`to` must be the ranks of one replica, and has {names}.")
-                return self.fail(request, error)
-            if gaps:
-                return self.fail(request, InvalidArgument(f"`to` lacks the address of {gaps}."))
-        request.covered = not gaps
-        self._review(request)
-
-    def _step(self, leg: Leg, step: Step) -> None:
-        leg.state = advance(PREFILL, leg.state, step)
-        if leg.state in SETTLED:
-            del leg.peer.legs[leg.transfer]
-            if leg.state is State.FAILED:
-                leg.peer.send(Stopped(transfer=leg.transfer))
-            self._review(leg.request)
-
-    def _review(self, request: Request) -> None:
-        if request.settled:
-            if request.covered and request.result is not None and not request.ended:
-                self._end(request)
-            request.changed.notify()
-
-    def _end(self, request: Request) -> None:
-        request.ended = self._clock()
-        del self.in_flight[request]
-        self.on_end(request)
-        if not request.addressed:
-            self._unaddressed[request.id].remove(request)
-            if not self._unaddressed[request.id]:
-                del self._unaddressed[request.id]
-        request.changed.notify()
-        self._changed.notify()
+def _awaited(leg: PrefillLeg) -> str:
+    if not leg.peer.negotiated:
+        return f"{leg.peer} has not answered"
+    return f"{leg.peer} has not {'had it all' if leg.send else 'granted it'}"

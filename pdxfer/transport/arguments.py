@@ -21,7 +21,7 @@ def check_request_id(request_id: object) -> str:
 
 
 def address_list(name: str, addresses: Addresses) -> list[str]:
-    listed = [addresses] if isinstance(addresses, str) else addresses
+    listed = addresses.split(",") if isinstance(addresses, str) else addresses
     if not isinstance(listed, Iterable) or not (listed := list(listed)):
         raise InvalidArgument(f"{name} is {addresses!r}, and must be one address or more.")
     return listed

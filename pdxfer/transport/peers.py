@@ -1,15 +1,12 @@
-"""A role's peers: dials and greets them, hands on what they say, and drops them."""
+"""A role's peers: dials and greets them, hands on what they say about requests, and drops them."""
 
-import abc
 import logging
 import os
 import secrets
 import socket
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import ClassVar, Generic, Literal, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from pdxfer.cache.pool import KVPool
 from pdxfer.errors import (
@@ -23,18 +20,17 @@ from pdxfer.errors import (
     SpecMismatch,
     TransportError,
 )
-from pdxfer.transport.control.addresses import Address, interface_for
+from pdxfer.transport.control.addresses import Address
 from pdxfer.transport.control.channel import Channel, ControlConnection
 from pdxfer.transport.control.reactor import Reactor
-from pdxfer.transport.data import _ucx
-from pdxfer.transport.data.contexts import UcxContexts, ucx_errors
+from pdxfer.transport.data._ucx import Event, EventKind
 from pdxfer.transport.data.local_socket import LocalListener
+from pdxfer.transport.links import Links
 from pdxfer.transport.options import Options
 from pdxfer.transport.peer import LegT, LinkT, Negotiated, Peer
 from pdxfer.transport.stats import Tally
-from pdxfer.transport.trace import Trace
 from pdxfer.transport.wire import messages
-from pdxfer.transport.wire.messages import Goodbye, Hello, Message
+from pdxfer.transport.wire.messages import Goodbye, Hello, Keys, Message, Ready
 from pdxfer.transport.wire.routes import Rank, Route, check_compatible
 from pdxfer.waiting import Signal
 
@@ -46,67 +42,65 @@ _LAST_WORDS_SECONDS = 1.0
 T = TypeVar("T")
 
 
-class Peers(abc.ABC, Generic[LinkT, LegT]):
-    """Everything but the constructor and `shut_down` runs under `lock`."""
+class RoleProtocol(Protocol[LinkT, LegT]):
+    """What prefill's and decode's protocol.py have in common. All of it runs under the lock."""
 
-    role: ClassVar[Literal["prefill", "decode"]]
+    rank: Rank
+    tally: Tally
+    drained: Signal
+    """Fires when `in_flight` reaches 0."""
 
-    def __init__(self, pool: KVPool, options: Options) -> None:
-        self.options = options
-        self.rank = Rank(self.role, pool.spec, pool.shard, pool.layers)
-        self.lock = threading.RLock()
-        self.changed = Signal(self.lock)
-        self.tally = Tally()
-        self.trace = None if options.trace is None else Trace(options.trace, self.role)
+    @property
+    def in_flight(self) -> int:
+        """How many requests that the caller knows of have not ended."""
+
+    def on_hello(self, peer: Peer[LinkT, LegT]) -> None: ...
+    def on_message(self, peer: Peer[LinkT, LegT], message: Message) -> None: ...
+    def on_event(self, peer: Peer[LinkT, LegT], event: Event) -> None: ...
+    def on_drop(self, peer: Peer[LinkT, LegT], error: PdxferError) -> None: ...
+    def on_tick(self) -> None: ...
+    def on_close(self, error: PdxferError) -> None: ...
+
+
+class Peers(Generic[LinkT, LegT]):
+    """Everything but the constructor, `start` and `shut_down` runs under the reactor's lock.
+
+    `set_up_link` is given the messages that make a data path: a peer's Hello, Keys and Ready.
+    """
+
+    def __init__(
+        self,
+        pool: KVPool,
+        options: Options,
+        protocol: RoleProtocol[LinkT, LegT],
+        set_up_link: Callable[[Links, Peer[LinkT, LegT], Hello | Keys | Ready], None],
+    ) -> None:
+        self.options, self.protocol, self._set_up_link = options, protocol, set_up_link
         self.closed = False
         self.address: Address | None = None
+        self._role = protocol.rank.role
         self._bound_host: str | None = None
         self._epoch = secrets.token_hex(8)
-        self._other = "decode" if self.role == "prefill" else "prefill"
         self._peers: dict[ControlConnection, Peer[LinkT, LegT]] = {}
         self._dialled: dict[Address, Peer[LinkT, LegT]] = {}
-        self._linked: dict[int, tuple[Peer[LinkT, LegT], _ucx.Sender | _ucx.Receiver]] = {}
-        self.fabric = UcxContexts(pool, options.devices)
-        self.engine = _ucx.Engine()
-        # Mapping or pinning a large pool takes seconds, and so does undoing it. No peer must wait.
-        self._builder = ThreadPoolExecutor(1, "pdxfer-link")
-        self._reactor = Reactor(self.lock, f"pdxfer-{self.role}")
-        self._reactor.watch(self.engine.events_fd, self._read_events)
-        self._reactor.on_tick.append(self._tick)
-        self._channel = Channel(self._reactor, self, options.key, options.peer_timeout)
-
-    @abc.abstractmethod
-    def _on_hello(self, peer: Peer[LinkT, LegT], terms: Negotiated) -> None: ...
-
-    @abc.abstractmethod
-    def _on_message(self, peer: Peer[LinkT, LegT], message: Message) -> None: ...
-
-    @abc.abstractmethod
-    def _on_event(
-        self, peer: Peer[LinkT, LegT], kind: _ucx.EventKind, transfer: int, text: str
-    ) -> None: ...
-
-    @abc.abstractmethod
-    def _on_drop(self, peer: Peer[LinkT, LegT], error: PdxferError) -> None: ...
-
-    @abc.abstractmethod
-    def _abort_all(self, error: PdxferError) -> None: ...
-
-    @abc.abstractmethod
-    def _expire(self) -> None: ...
+        self.reactor = Reactor(f"pdxfer-{self._role}")
+        self.links = Links(pool, options, self.reactor)
+        self.reactor.watch(self.links.engine.events_fd, self._read_events)
+        self.reactor.on_tick.append(self._tick)
+        self._channel = Channel(self.reactor, self, options.key, options.peer_timeout)
 
     def start(self, listen: str | None) -> None:
         try:
             if listen is not None:
                 self._listen(Address.parse(listen, listening=True))
-            self._reactor.start()
+            self.reactor.start()
         except BaseException:
             self.shut_down()
             raise
 
     def check_open(self) -> None:
         if self.closed:
-            raise InvalidState(f"This {self.role} is closed.")
+            raise InvalidState(f"This {self._role} is closed.")
 
     def dialled(self, address: Address) -> Peer[LinkT, LegT] | None:
         return self._dialled.get(address)
@@ -116,84 +110,80 @@ class Peers(abc.ABC, Generic[LinkT, LegT]):
         self.check_open()
         if address not in self._dialled:
             self._check_room(len(self._peers) + 1)
-            peer = self._add(self._channel.dial(resolved), f"{self._other} at {address}")
+            other = "decode" if self._role == "prefill" else "prefill"
+            peer = self._add(self._channel.dial(resolved), f"{other} at {address}", address)
             self._dialled[address] = peer
             self._greet(peer)
         return self._dialled[address]
 
     def give_up_on(self, peer: Peer[LinkT, LegT]) -> None:
         """Stops dialling a peer that never answered, unless somebody still waits for it."""
-        if not peer.terms and not peer.legs and not peer.waiters:
+        if not peer.negotiated and not peer.legs and not peer.waiters:
             self.drop(peer, PeerUnreachable(f"{peer} did not answer."))
 
     def drop(self, peer: Peer[LinkT, LegT], error: PdxferError, expected: bool = False) -> None:
+        """Says goodbye to a peer, fails its requests and cuts its link. It never comes back."""
         if peer.error:
             return
         expected = expected or self.closed or isinstance(error, PeerLost | PeerUnreachable)
         log.log(logging.INFO if expected else logging.WARNING, "Dropping %s: %s", peer, error)
-        # The traceback's frames would keep this board, and its pool, alive in a cycle.
+        # The traceback's frames would keep this object, and its pool, alive in a cycle.
         peer.error, peer.connected = error.with_traceback(None), False
         peer.send(messages.failure(Goodbye, error))
-        peer.line.close()
-        peer.close_rendezvous()
-        del self._peers[peer.line]
-        self._dialled = {
-            address: kept for address, kept in self._dialled.items() if kept is not peer
-        }
-        self._on_drop(peer, error)
-        for linked, running in self._linked.values():
-            if linked is peer:
-                running.close()
-                break
-        else:
-            self._close_link(peer)
-        self.changed.notify()
+        peer.connection.close()
+        peer.close_listener()
+        del self._peers[peer.connection]
+        if peer.address:
+            del self._dialled[peer.address]
+        self.protocol.on_drop(peer, error)
+        self.links.cut(peer)
+        peer.changed.notify()
 
     def shut_down(self) -> None:
-        with self.lock:
+        with self.reactor.lock:
             self.closed = True
-            self._abort_all(Aborted(f"The {self.role} was closed."))
+            self.protocol.on_close(Aborted(f"The {self._role} was closed."))
             for peer in list(self._peers.values()):
-                self.drop(peer, PeerLost(f"The {self.role} was closed."))
-        self._builder.shutdown()
-        self._reactor.stop()
-        self.engine.shut_down()
-        with self.lock:
+                self.drop(peer, PeerLost(f"The {self._role} was closed."))
+        self.reactor.stop()
+        self.links.stop()
+        with self.reactor.lock:
             self._read_events()
         self._channel.close()
-        self._reactor.close()
-        self.fabric.close()
-        if self.trace:
-            self.trace.save()
+        self.reactor.close()
+        self.links.close()
 
-    def on_frame(self, line: ControlConnection, frame: bytes) -> None:
-        is_new = line not in self._peers
-        peer = self._peers.get(line) or self._add(line, f"a caller from {line.peer_host}")
+    def on_frame(self, connection: ControlConnection, frame: bytes) -> None:
+        is_new = connection not in self._peers
+        peer = self._peers.get(connection) or self._add(
+            connection, f"a caller from {connection.peer_host}"
+        )
         try:
             self.check_open()
-            if not frame and peer.terms:
-                return  # a probe
-            message = messages.decode(frame)
-            if isinstance(message, Goodbye):
-                # A peer that was refused says so too, and the refusal has been logged.
-                self.drop(peer, message.as_error(f"{peer} hung up", PeerLost), expected=is_new)
-            elif isinstance(message, Hello):
-                if peer.terms:
-                    raise ProtocolError(f"{peer} said hello twice.")
-                self._read_hello(peer, message)
-            elif not peer.terms:
-                # ZeroMQ redials by itself, and delivers what was meant for the old connection.
-                raise PeerLost(f"This {self.role} has restarted, or has dropped {peer}.")
-            elif message:
-                self._on_message(peer, message)
+            if not frame and peer.negotiated:
+                return  # An empty frame only probes whether this side is still there.
+            match messages.decode(frame):
+                case Goodbye() as goodbye:
+                    # A peer that was refused says so too, and the refusal has been logged.
+                    self.drop(peer, goodbye.as_error(f"{peer} hung up", PeerLost), expected=is_new)
+                case Hello() as hello:
+                    self._read_hello(peer, hello)
+                case _ if not peer.negotiated:
+                    # ZeroMQ redials by itself, and delivers what was meant for the old connection.
+                    raise PeerLost(f"This {self._role} has restarted, or has dropped {peer}.")
+                case Keys() | Ready() as message:
+                    self._set_up_link(self.links, peer, message)
+                case message if message:
+                    self.protocol.on_message(peer, message)
         except PdxferError as error:
             self.drop(peer, error)
-        except Exception:
+        except BaseException:
+            # After a bug, or a KeyboardInterrupt, the message may be half handled.
             self.drop(peer, ProtocolError(f"A message of {peer} could not be handled."))
             raise
 
-    def on_lost(self, line: ControlConnection, kind: type[PdxferError], why: str) -> None:
-        if peer := self._peers.get(line):
+    def on_lost(self, connection: ControlConnection, kind: type[PdxferError], why: str) -> None:
+        if peer := self._peers.get(connection):
             self.drop(peer, kind(f"{peer} {why}"))
 
     def _listen(self, address: Address) -> None:
@@ -201,23 +191,27 @@ class Peers(abc.ABC, Generic[LinkT, LegT]):
         self._bound_host = resolved.host
         self.address = Address(address.host, self._channel.listen(resolved))
 
-    def _add(self, line: ControlConnection, name: str) -> Peer[LinkT, LegT]:
-        peer = self._peers[line] = Peer[LinkT, LegT](line, name)
+    def _add(
+        self, connection: ControlConnection, name: str, address: Address | None = None
+    ) -> Peer[LinkT, LegT]:
+        peer = Peer[LinkT, LegT](connection, name, self.links.dispose, address)
+        peer.local_host = None if address else self._bound_host
+        self._peers[connection] = peer
         return peer
 
     def _check_room(self, peers: int) -> None:
         if peers > MAX_PEERS:
-            raise Overloaded(f"This {self.role} has its limit of {MAX_PEERS} peers.")
+            raise Overloaded(f"This {self._role} has its limit of {MAX_PEERS} peers.")
 
     def _greet(self, peer: Peer[LinkT, LegT]) -> None:
-        options, rank = self.options, self.rank
-        if self.role == "prefill" and options.transport == "auto":
+        options, rank = self.options, self.protocol.rank
+        if self._role == "prefill" and options.transport == "auto":
             try:
-                peer.rendezvous = LocalListener()
+                peer.listener = LocalListener()
             except OSError as error:
                 log.warning("No Unix sockets (%s), so peers on this host use the network.", error)
         hello = Hello(
-            role=self.role,
+            role="prefill" if self._role == "prefill" else "decode",
             epoch=self._epoch,
             name=str(self.address or f"{socket.gethostname()}, pid {os.getpid()}"),
             spec=messages.spec_fields(rank.spec),
@@ -225,102 +219,70 @@ class Peers(abc.ABC, Generic[LinkT, LegT]):
             transport=options.transport,
             lane=options.lane,
             checksums=options.checksums,
-            rendezvous=peer.rendezvous.name if peer.rendezvous else None,
+            rendezvous=peer.listener.name if peer.listener else None,
         )
         peer.send(hello)
 
     def _read_hello(self, peer: Peer[LinkT, LegT], hello: Hello) -> None:
-        if peer not in self._dialled.values():
+        if peer.negotiated:
+            raise ProtocolError(f"{peer} said hello twice.")
+        if not peer.address:
             self._check_room(len(self._peers))
             peer.name = f"{hello.role} at {hello.name}"
-            self._greet(peer)  # also to one that is refused, so that it sees the cause for itself
-        if hello.role == self.role:
+            self._greet(peer)  # One that is refused is greeted too, to see the cause for itself.
+        if hello.role == self._role:
             raise SpecMismatch(f"{peer} is a {hello.role} too. Connect a prefill to a decode.")
         spec, shard = messages.read_spec_and_shard(hello)
-        rank = Rank(hello.role, spec, shard, shard.layers_of(spec))
+        own, rank = self.protocol.rank, Rank(hello.role, spec, shard, shard.layers_of(spec))
         if shard.tp_size * shard.pp_size > 1:
             peer.name += f" ({shard})"
-        check_compatible(self.rank, rank, peer.name)
-        peer.terms = Negotiated(
-            rank,
-            Route(self.rank, rank) if self.role == "prefill" else Route(rank, self.rank),
-            _agree("transport", self.options.transport, hello.transport, peer.name),
-            _agree("lane", self.options.lane, hello.lane, peer.name),
-            self.options.checksums or hello.checksums,
-            hello.rendezvous,
+        check_compatible(own, rank, peer.name)
+        peer.negotiated = Negotiated(
+            rank=rank,
+            route=Route(own, rank) if self._role == "prefill" else Route(rank, own),
+            transport=_agree("transport", self.options.transport, hello.transport, peer.name),
+            lane=_agree("lane", self.options.lane, hello.lane, peer.name),
+            checksums=self.options.checksums or hello.checksums,
+            rendezvous=hello.rendezvous,
         )
         log.info("Hello from %s, epoch %s.", peer, hello.epoch)
-        if peer.has_no_data:
-            peer.close_rendezvous()
-            self._set_connected(peer)
-        self._on_hello(peer, peer.terms)
-
-    def _build(
-        self, peer: Peer[LinkT, LegT], make: Callable[[str], LinkT], then: Callable[[LinkT], None]
-    ) -> None:
-        """Runs `make(interface)` off the control thread, and `then(link)` if the peer is there."""
-        if peer.has_begun_link:
-            raise ProtocolError(f"{peer} sent its keys twice.")
-        peer.has_begun_link = True
-        host = None if peer in self._dialled.values() else self._bound_host
-
-        def work() -> None:
-            if peer.error:
-                return None
-            try:
-                with ucx_errors():
-                    link = make(interface_for(host, peer.line.peer_host))
-                    with self.lock:
-                        if peer.error:
-                            return link.close()
-                        peer.link = link
-                        then(link)
-            except Exception as error:
-                cause = error if isinstance(error, PdxferError) else TransportError(repr(error))
-                with self.lock:
-                    self.drop(peer, cause)
-
-        self._builder.submit(work)
-
-    def _close_link(self, peer: Peer[LinkT, LegT]) -> None:
-        link, peer.link = peer.link, None
-        if link:
-            try:
-                self._builder.submit(link.close)
-            except RuntimeError:  # the role or the interpreter is shutting down
-                link.close()
-
-    def _run_link(self, peer: Peer[LinkT, LegT], running: _ucx.Sender | _ucx.Receiver) -> None:
-        self._linked[running.id] = peer, running
-
-    def _set_connected(self, peer: Peer[LinkT, LegT]) -> None:
-        peer.connected = not peer.error
-        self.changed.notify()
+        if peer.negotiated.route:
+            self._set_up_link(self.links, peer, hello)
+        else:
+            peer.has_no_data = True
+            peer.close_listener()
+            _set_connected(peer)
+        self.protocol.on_hello(peer)
 
     def _read_events(self) -> None:
-        kinds = _ucx.EventKind
-        for kind, link, transfer, text in self.engine.take_events():
-            peer, _ = self._linked.pop(link) if kind is kinds.closed else self._linked[link]
-            if kind is kinds.connected:
-                self._set_connected(peer)
-            elif kind is kinds.violated:
-                self.drop(peer, ProtocolError(f"{peer} broke the protocol: {text}."))
-            elif kind is kinds.broken:
-                cause = PeerLost if peer.connected else TransportError
-                error = cause(f"The data path to {peer} failed. {text}.")
-                peer.deadline = time.monotonic() + _LAST_WORDS_SECONDS, error
-            self._on_event(peer, kind, transfer, text)
+        for peer, event in self.links.take_events():
+            match event.kind:
+                case EventKind.connected:
+                    _set_connected(peer)
+                case EventKind.violated:
+                    self.drop(peer, ProtocolError(f"{peer} broke the protocol: {event.text}."))
+                case EventKind.broken:
+                    cause = PeerLost if peer.connected else TransportError
+                    error = cause(f"The data path to {peer} failed. {event.text}.")
+                    peer.drop_at = time.monotonic() + _LAST_WORDS_SECONDS, error
+            self.protocol.on_event(peer, event)
 
     def _tick(self) -> None:
+        self._read_events()  # An interrupted caller may have left some.
+        self.protocol.on_tick()
         now = time.monotonic()
         for peer in list(self._peers.values()):
-            if peer.terms or peer.legs or peer.waiters:
-                peer.idle_since = now
-            if peer.deadline and now > peer.deadline[0]:
-                self.drop(peer, peer.deadline[1])
-            elif now > peer.idle_since + self.options.timeout:
+            if peer.negotiated or peer.legs or peer.waiters:
+                peer.wanted_at = now
+            if peer.drop_at and now >= peer.drop_at[0]:
+                self.drop(peer, peer.drop_at[1])
+            elif now > peer.wanted_at + self.options.timeout:
                 self.give_up_on(peer)
-        self._expire()
+
+
+def _set_connected(peer: Peer[LinkT, LegT]) -> None:
+    peer.connected = not peer.error
+    peer.changed.notify()
 
 
 def _agree(name: str, ours: T, theirs: T, peer: str) -> T:

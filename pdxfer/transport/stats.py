@@ -7,16 +7,17 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypedDict
 
 from pdxfer.cache.pool import KVPool
 from pdxfer.errors import PdxferError
-from pdxfer.transport.data._ucx import Lane
+from pdxfer.transport.trace import Trace
 
 log = logging.getLogger(__name__)
 
 WAIT_BOUNDS = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, math.inf)
-_LANE_NAMES = [lane.name for lane in Lane]
+_LANE_NAMES = ("mapped", "put", "packed")  # This is the order of Lane in csrc/transfer/route.h.
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,8 @@ class RoleStats(TypedDict):
 class Tally:
     """Adds up, and logs, the requests that end. It runs under the role's lock."""
 
-    def __init__(self) -> None:
+    def __init__(self, role: str, trace: Path | None) -> None:
+        self.trace = Trace(trace, role) if trace else None
         # Both by outcome, then by lane.
         self._requests: dict[str, Counter[str]] = defaultdict(Counter)
         self._bytes: dict[str, Counter[str]] = defaultdict(Counter)
@@ -79,6 +81,10 @@ class Tally:
             self._grant_waits.add(stats.grant_wait)
             self._last_layer_waits.add(stats.last_layer_wait)
             log.debug("Request %r is done: %s", request_id, stats)
+
+    def close(self) -> None:
+        if self.trace:
+            self.trace.save()
 
     def report(self, pool: KVPool, in_flight: int) -> RoleStats:
         return RoleStats(

@@ -1,7 +1,7 @@
-"""The real PrefillProtocol, DecodeProtocol and block ledger, joined in memory.
+"""The real protocols of both roles and the real record of blocks, joined in memory.
 
-FAKE: the sockets, the engines and the boards' few lines of glue. All that happens later in reality
-waits here in a queue, until the state machine lets it happen. A write is a note of who made it.
+FAKE: the sockets, the engines and the links. All that happens later in reality waits here in a
+queue, until the state machine lets it happen. A write is a note of who made it.
 """
 
 from collections import deque
@@ -12,15 +12,16 @@ import numpy as np
 from pdxfer import KVPool, KVSpec, PeerLost, Shard
 from pdxfer.decode.protocol import DecodeProtocol
 from pdxfer.prefill.protocol import PrefillProtocol
+from pdxfer.transport.data._ucx import EventKind
 from pdxfer.transport.peer import Negotiated, Peer
+from pdxfer.transport.stats import Tally
 from pdxfer.transport.wire import messages
 from pdxfer.transport.wire.routes import Rank, Route
-from pdxfer.transport.wire.states import Step
-from pdxfer.waiting import Signal
 
 SPEC = KVSpec("model", layers=2, kv_heads=2, head_dim=1, block_size=1)
 LAYERS = range(SPEC.layers)
 TIMEOUT = 30
+TOKENS = 2
 QUEUES = (
     *("to decode", "to prefill"),  # messages
     *("prefill's engine", "writes", "notices", "decode's engine"),
@@ -32,22 +33,41 @@ def _rank(role, tp_rank, tp_size):
     return Rank(role, SPEC, Shard(tp_rank, tp_size), LAYERS)
 
 
+def _keep(link):
+    """A modelled link has no memory to free."""
+
+
 class PrefillNode:
     def __init__(self, tp_rank, tp_size, clock):
         self.rank = _rank("prefill", tp_rank, tp_size)
-        self.box = PrefillProtocol(self.rank, Signal(None), TIMEOUT, clock)
+        self.box = PrefillProtocol(self.rank, Tally("prefill", None), TIMEOUT, clock)
         self.requests = []
 
 
 class DecodeNode:
     def __init__(self, tp_rank, tp_size, clock):
         self.rank = _rank("decode", tp_rank, tp_size)
-        self.box = DecodeProtocol(self.rank, Signal(None), TIMEOUT, 3, clock)
         self.pool = KVPool(SPEC, 6, self.rank.shard)
-        self.requests = []
-        """Those that were granted blocks, until their caller has seen them released."""
+        self.box = DecodeProtocol(self.rank, self.pool, Tally("decode", None), TIMEOUT, 3, clock)
+        self.claimed = []
         self.memory = {}
         """The send that last wrote each block, by block, layer and prefill rank."""
+
+    @property
+    def requests(self):
+        """Those that were granted blocks, until their caller would see them released."""
+        return [one for one in self.claimed if one.destination and not one.released]
+
+
+class Source:
+    def __init__(self, request_id):
+        self.request_id, self.tokens, self.given, self.is_held = request_id, TOKENS, [], False
+
+    def hold(self):
+        self.is_held = True
+
+    def release(self):
+        self.is_held = False
 
 
 class ControlConnection:
@@ -69,7 +89,7 @@ class SendEngine:
         ids = np.frombuffer(grant.block_ids["full"], "<i4").tolist()[grant.cached_tokens :]
         send = SimpleNamespace(source=source, transfer=grant.transfer, ids=ids, path=self._path)
         send.left, send.in_flight, send.stopping = list(LAYERS if ids else ()), 0, False
-        send.written = not ids
+        send.written, send.bytes, send.busy_seconds = not ids, [], 0
         self._path.later("prefill's engine", lambda: self.sends.update({grant.transfer: send}))
         return send
 
@@ -84,7 +104,7 @@ class SendEngine:
         """Starts one write, if any can start."""
         for send in () if self.is_closed else self.sends.values():
             if not send.stopping and send.left and send.left[0] in send.source.given:
-                assert not send.source.is_reused(), "prefill reads blocks that it has let go"
+                assert send.source.is_held, "prefill reads blocks that it has let go"
                 send.in_flight += 1
                 layer = send.left.pop(0)
                 self._path.later("writes", lambda: self._path.arrive(send, layer))  # noqa: B023
@@ -94,13 +114,14 @@ class SendEngine:
     def settle(self, send):
         send.written = not send.left and not send.in_flight
         if send.stopping and not send.in_flight and not self.is_closed:
-            path = self._path
-            path.later("prefill's events", lambda: path.outbox.on_stopped(path.up, send.transfer))
+            self._path.tell_prefill(EventKind.stopped, send.transfer)
 
 
 class Grant:
+    bytes = landed_at = ()
+
     def __init__(self, target):
-        self.missing = set(LAYERS if target.cached_tokens < target.end else ())
+        self.missing = set(LAYERS if target.cached_tokens < target.tokens else ())
 
     @property
     def complete(self):
@@ -111,9 +132,19 @@ class Grant:
 
 
 class ReceiveEngine:
-    def __init__(self, path, one_sided):
-        self._path, self.one_sided, self.is_closed = path, one_sided, False
-        self.grants, self.history = {}, {}
+    def __init__(self, path, one_sided, on_this_host):
+        self._path, self.one_sided, self.on_this_host = path, one_sided, on_this_host
+        self.grants, self.history, self.is_closed = {}, {}, False
+        self._on_writer_stop = None
+
+    def when_writer_stops(self, callback):
+        self._on_writer_stop = callback
+        self._path.later("decode's events", self.look_at_writer)
+
+    def look_at_writer(self):
+        if self._on_writer_stop and self._path.sender.is_closed:
+            callback, self._on_writer_stop = self._on_writer_stop, None
+            callback()
 
     def start(self, transfer, target):
         self.grants[transfer] = self.history[transfer] = Grant(target)
@@ -122,7 +153,7 @@ class ReceiveEngine:
     def stop(self, transfer):
         def stop():
             del self.grants[transfer]
-            self._path.step_later(transfer, Step.ENGINE_STOPS)
+            self._path.tell_decode(EventKind.stopped, transfer)
 
         self._path.later("decode's engine", stop)
 
@@ -132,7 +163,7 @@ class ReceiveEngine:
             if not self.one_sided:
                 path.land(send, layer)
             self.grants[send.transfer].missing.remove(layer)
-            path.later("decode's events", lambda: path.inbox.on_landed(path.down, send.transfer))
+            path.tell_decode(EventKind.landed, send.transfer)
 
 
 class Path:
@@ -140,15 +171,19 @@ class Path:
 
     def __init__(self, prefill, decode, one_sided, one_host):
         self.prefill, self.decode, self._one_host = prefill, decode, one_host
-        self.outbox, self.inbox = prefill.box, decode.box
         self.queues = {name: deque() for name in QUEUES}
-        self.up = Peer(ControlConnection(self.queues["to decode"], self._to_decode), "decode")
-        self.down = Peer(ControlConnection(self.queues["to prefill"], self._to_prefill), "prefill")
-        self.sender, self.receiver = SendEngine(self), ReceiveEngine(self, one_sided)
-        self.is_faulty = self._is_guarded = False
+        self.up = Peer(
+            ControlConnection(self.queues["to decode"], self._to_decode), "decode", _keep
+        )
+        self.down = Peer(
+            ControlConnection(self.queues["to prefill"], self._to_prefill), "prefill", _keep
+        )
+        self.sender, self.receiver = SendEngine(self), ReceiveEngine(self, one_sided, one_host)
+        self.is_faulty = False
         route = Route(prefill.rank, decode.rank)
-        self.up.terms = Negotiated(decode.rank, route, "auto", "auto", False, None)
-        self.down.terms = Negotiated(prefill.rank, route, "auto", "auto", False, None)
+        self.up.negotiated = Negotiated(decode.rank, route, "auto", "auto", False, None)
+        self.down.negotiated = Negotiated(prefill.rank, route, "auto", "auto", False, None)
+        self.up.has_no_data = self.down.has_no_data = not route
         if route:
             self.up.link, self.down.link = self.sender, self.receiver
             self.later("decode's events", self._connect)
@@ -156,8 +191,13 @@ class Path:
     def later(self, queue, action):
         self.queues[queue].append(action)
 
-    def step_later(self, transfer, step):
-        self.later("decode's events", lambda: self.inbox.on_step(self.down, transfer, step))
+    def tell_prefill(self, kind, leg=0):
+        event = SimpleNamespace(kind=kind, leg=leg)
+        self.later("prefill's events", lambda: self.prefill.box.on_event(self.up, event))
+
+    def tell_decode(self, kind, leg=0):
+        event = SimpleNamespace(kind=kind, leg=leg)
+        self.later("decode's events", lambda: self.decode.box.on_event(self.down, event))
 
     def advance(self, stalled=()):
         """Lets one thing happen in each queue that is not stalled. Returns whether any did."""
@@ -182,65 +222,51 @@ class Path:
         decode = self.decode
         for block in send.ids:
             owners = [
-                one for one in decode.requests if block in one.target.hold.ids.get("full", ())
+                one for one in decode.requests if block in one.destination.hold.ids.get("full", ())
             ]
-            legs = [(leg.peer, leg.transfer) for owner in owners for leg in owner.senders]
+            legs = [(leg.peer, leg.number) for owner in owners for leg in owner.senders]
             assert (self.down, send.transfer) in legs, "a write lands in a block that was let go"
             decode.memory[block, layer, self.prefill.rank.shard.tp_rank] = send
 
     def drop_by_prefill(self):
         def close():
             self.sender.is_closed = True
-            self.later("prefill's events", closed)
-            self.later("decode's events", self._end_quarantine)
+            self.tell_prefill(EventKind.closed)
+            self.later("decode's events", self.receiver.look_at_writer)
 
-        def closed():
-            self.up.link = None
-            for transfer in list(self.up.legs):
-                self.outbox.on_stopped(self.up, transfer)
-
-        if self._drop(self.up, self.outbox):
+        if self._drop(self.up, self.prefill.box):
             self.later("prefill's engine", close)
             self.later("to decode", self.drop_by_decode)
 
     def drop_by_decode(self):
         def close():
             self.receiver.is_closed = True
-            self.later("decode's events", closed)
+            self.tell_decode(EventKind.closed)
 
-        def closed():
-            self._step_all(Step.ENGINE_STOPS)
-            self._is_guarded = True
-            self._end_quarantine()
-
-        if self._drop(self.down, self.inbox):
-            self.later("decode's engine", close)
+        if self._drop(self.down, self.decode.box):
+            if self.down.link:
+                self.later("decode's engine", close)
             self.later("to prefill", self.drop_by_prefill)
 
     def _drop(self, peer, box):
         if peer.error:
             return False
-        peer.error, peer.connected, peer.line.is_open = PeerLost(f"{peer} has gone."), False, False
+        peer.error, peer.connected, peer.connection.is_open = (
+            PeerLost(f"{peer} has gone."),
+            False,
+            False,
+        )
         box.on_drop(peer, peer.error)
         return True
 
-    def _end_quarantine(self):
-        may_write = self._one_host and self.receiver.one_sided and not self.sender.is_closed
-        if self._is_guarded and not may_write:
-            self._step_all(Step.WRITER_STOPS)
-
-    def _step_all(self, step):
-        for transfer in list(self.down.legs):
-            self.inbox.on_step(self.down, transfer, step)
-
     def _connect(self):
         self.down.connected = not self.down.error
-        self.inbox.on_connected(self.down)
+        self.decode.box.on_event(self.down, SimpleNamespace(kind=EventKind.connected, leg=0))
 
     def _to_decode(self, message):
         if not self.down.error:
-            self.inbox.on_message(self.down, message)
+            self.decode.box.on_message(self.down, message)
 
     def _to_prefill(self, message):
         if not self.up.error:
-            self.outbox.on_message(self.up, message)
+            self.prefill.box.on_message(self.up, message)

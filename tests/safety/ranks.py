@@ -92,7 +92,7 @@ class Rank(logging.Handler):
 
     def repeat_messages(self):
         """Says again, in another order, all that it has said about requests."""
-        with self.role._base.lock:
+        with self.role._reactor.lock:
             for send, line, frame in random.Random(0).sample(self._said, len(self._said)):
                 send(line, frame)
         return {type(messages.decode(frame)).__name__ for _, _, frame in self._said}
@@ -102,7 +102,7 @@ class Rank(logging.Handler):
 
         def send(to, message):
             changes = fields if type(message).__name__ == kind else {}
-            to.line.send(messages.encode(message.model_copy(update=changes)))
+            to.connection.send(messages.encode(message.model_copy(update=changes)))
 
         peer.Peer.send = send
 
@@ -211,7 +211,7 @@ class PrefillRank(Rank):
         writes the `late` layers before it reads any message."""
         out = self._sending[name].out
         self.wait_for_grant(name)
-        with self.role._base.lock:
+        with self.role._reactor.lock:
             self.give(name, early)
             while not out.stats.bytes:
                 time.sleep(0)

@@ -76,7 +76,7 @@ def test_a_decode_that_restarts_gets_nothing_of_an_old_grant(cluster):
 class DistractedPrefill(PrefillRank):
     async def pause_and_send(self, to):
         """Sends after ZeroMQ has redialled, and before the control thread has heard of any loss."""
-        with self.role._base.lock:
+        with self.role._reactor.lock:
             os.kill(os.getpid(), signal.SIGSTOP)
             time.sleep(0.5)
             await self.offer("r", SMALL, to)

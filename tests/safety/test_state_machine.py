@@ -1,11 +1,12 @@
 """The protocol under aborts, loss, repeats, reordering, delay and restarts."""
 
 import contextlib
+import inspect
 import itertools
 import os
 import sys
+import textwrap
 from collections import Counter
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, Phase, seed, settings
@@ -20,14 +21,14 @@ from hypothesis.stateful import (
 )
 
 from pdxfer import Aborted, InvalidState
-from pdxfer.decode import protocol as inbox
+from pdxfer.decode import protocol as decode_protocol
 from pdxfer.decode.destination import Destination
-from pdxfer.prefill import outbox
+from pdxfer.prefill import protocol as prefill_protocol
+from pdxfer.prefill.request import PrefillRequest
 from pdxfer.transport.wire import states
 from pdxfer.transport.wire.codec import pack
 from pdxfer.transport.wire.states import State, Step
-from pdxfer.waiting import Signal
-from safety.model import LAYERS, QUEUES, TIMEOUT, DecodeNode, Path, PrefillNode
+from safety.model import LAYERS, QUEUES, TIMEOUT, TOKENS, DecodeNode, Path, PrefillNode, Source
 
 SEED = int(os.getenv("PDXFER_FUZZ_SEED", 0))
 EXAMPLES = int(os.getenv("PDXFER_FUZZ_EXAMPLES", 15))
@@ -36,7 +37,6 @@ LANES = [
     {"one_sided": True, "one_host": False},
     {"one_sided": False, "one_host": False},
 ]
-TOKENS = 2
 IDS = st.sampled_from("abc")
 PICK = st.integers(0, 7)
 # Which ranks of a side take part: mostly all.
@@ -100,9 +100,7 @@ class Protocol(RuleBasedStateMachine):
         self.flow(then)
 
     def send(self, prefill, request_id):
-        source = SimpleNamespace(tokens=TOKENS, given=[], request_id=request_id)
-        request = outbox.Request(request_id, source, pack({}), Signal(None))
-        source.is_reused = lambda: request.ended and request.settled
+        request = PrefillRequest(request_id, Source(request_id), pack({}))
         dials = self.style != "decode dials"
         peers = [self.path(prefill, decode, False).up for decode in self.decodes] if dials else None
         prefill.requests.append(request)
@@ -114,22 +112,21 @@ class Protocol(RuleBasedStateMachine):
         if target := Destination.allocate(decode.pool, TOKENS, cached):
             dialled = self.prefills if self.style == "decode dials" else []
             sources = [self.path(prefill, decode, True).down for prefill in dialled]
-            decode.requests.append(decode.box.expect(request_id, TOKENS, target, sources))
+            decode.claimed.append(decode.box.ask(request_id, sources, target))
 
     @precondition(lambda self: self.style == "offer")
     @rule(cached=CACHED)
     def grant(self, cached):
         for decode in self.decodes:
-            if request := decode.box.lobby.next_unseen():
-                request.claimed = True
-                if target := Destination.allocate(decode.pool, TOKENS, cached):
-                    decode.requests.append(request)
-                    decode.box.grant(request, target)
+            decode.box.serve_block_queue()
+            if request := decode.box.claim_next():
+                decode.claimed.append(request)
+                decode.box.queue_for_blocks(request, cached, timed=False)
 
     @rule(which=PICK)
     def compute(self, which):
         for prefill in self.prefills:
-            for request in pick(list(prefill.box.in_flight), which):
+            for request in pick(list(prefill.box.open), which):
                 self.compute_more(prefill, request)
 
     def compute_more(self, prefill, request):
@@ -137,7 +134,7 @@ class Protocol(RuleBasedStateMachine):
         if len(given) < len(LAYERS):
             given.append(len(given))
         elif request.result is None and not request.error:
-            prefill.box.finish(request, pack({}))
+            prefill.box.finish(request, pack({}), 2 * TIMEOUT)
 
     @rule(how=FLOW)
     def flow(self, how):
@@ -155,7 +152,7 @@ class Protocol(RuleBasedStateMachine):
     @rule(rank=PICK, which=PICK)
     def abort(self, rank, which):
         for prefill in pick(self.prefills, rank):
-            for request in pick(list(prefill.box.in_flight), which):
+            for request in pick(list(prefill.box.open), which):
                 prefill.box.fail(request, Aborted("by prefill"))
 
     @rule(rank=PICK, which=PICK, then=FLOW)
@@ -202,7 +199,7 @@ class Protocol(RuleBasedStateMachine):
     def pass_time(self):
         self.now += TIMEOUT
         for node in self.prefills + self.decodes:
-            node.box.expire()
+            node.box.on_tick()
 
     @invariant()
     def check(self):
@@ -213,8 +210,7 @@ class Protocol(RuleBasedStateMachine):
 
     def check_one_owner(self, decode):
         """Path.land checks the other half: that no write reaches a block without its owner."""
-        decode.requests[:] = [one for one in decode.requests if not (one.released and one.settled)]
-        held = [block for one in decode.requests for block in one.target.ids["full"].tolist()]
+        held = [block for one in decode.requests for block in one.destination.ids["full"].tolist()]
         assert len(set(held)) == len(held), "a block has two owners"
         assert decode.pool.free_blocks == decode.pool.blocks - len(held), "a held block is free"
         doubtful = [one for one in decode.requests if one.error and not one.settled]
@@ -225,9 +221,9 @@ class Protocol(RuleBasedStateMachine):
         owing = range(len(self.prefills))
         owing = [own.tp_rank] if own.tp_size == len(owing) == 2 else owing
         for request in (one for one in decode.requests if not one.error):
-            legs = [(leg.peer, leg.transfer) for leg in request.senders]
+            legs = [(leg.peer, leg.number) for leg in request.senders]
             layers = [layer for layer in LAYERS if request.ended or request.has_landed(layer)]
-            blocks = request.target.ids["full"].tolist()[request.target.cached_tokens :]
+            blocks = request.destination.ids["full"].tolist()[request.destination.cached_tokens :]
             for place in itertools.product(blocks, layers, owing):
                 send = decode.memory.get(place)
                 assert send and (send.path.down, send.transfer) in legs, "done, and not landed"
@@ -254,7 +250,7 @@ class Protocol(RuleBasedStateMachine):
             for request in prefill.requests:
                 prefill.box.fail(request, Aborted("at the end"))
         for decode in self.decodes:
-            for request in decode.requests:
+            for request in decode.claimed:
                 decode.box.release(request, Aborted("at the end"))
         self.drain()
         self.pass_time()
@@ -262,9 +258,11 @@ class Protocol(RuleBasedStateMachine):
         for decode in self.decodes:
             pool, box = decode.pool, decode.box
             assert (pool.free_blocks, pool.quarantined_blocks) == (pool.blocks, 0), "blocks leak"
-            assert not box.open and not box.holding and not box.lobby.next_unseen()
+            assert not box.open and not box.holding and not box.in_flight and not box.claim_next()
         for prefill in self.prefills:
-            assert not prefill.box.in_flight and all(one.settled for one in prefill.requests)
+            assert not prefill.box.in_flight and not any(
+                one.source.is_held for one in prefill.requests
+            )
         for path in self.paths:
             assert not path.up.legs and not path.down.legs and not path.down.waiters
 
@@ -296,7 +294,7 @@ def test_the_invariants_hold(monkeypatch):
         visits[id(table), states.advance(table, state, step)] += 1
         return states.advance(table, state, step)
 
-    for module in (inbox, outbox):
+    for module in (decode_protocol, prefill_protocol):
         monkeypatch.setattr(module, "advance", advance)
     explore()
     for table in (states.PREFILL, states.DECODE):
@@ -317,5 +315,25 @@ def test_the_invariants_hold(monkeypatch):
 )
 def test_a_planted_bug_is_caught(monkeypatch, table, state, step, wrong, symptom):
     monkeypatch.setitem(getattr(states, table)[state], step, wrong)
+    with pytest.raises(AssertionError, match=symptom):
+        explore()
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "symptom"),
+    [
+        ("link.one_sided and link.on_this_host", "False", "a block that was let go"),
+        ("link.when_writer_stops(", "(", "blocks leak"),
+    ],
+    ids=["a closed link is taken to stop a writer on this host", "nobody waits for the writer"],
+)
+def test_a_bug_planted_in_the_quarantine_rule_is_caught(monkeypatch, right, wrong, symptom):
+    source = textwrap.dedent(inspect.getsource(decode_protocol.DecodeProtocol._on_link_closed))
+    assert source.count(right) == 1
+    planted = {}
+    exec(source.replace(right, wrong), vars(decode_protocol), planted)
+    monkeypatch.setattr(
+        decode_protocol.DecodeProtocol, "_on_link_closed", planted["_on_link_closed"]
+    )
     with pytest.raises(AssertionError, match=symptom):
         explore()

@@ -68,7 +68,13 @@ async def test_a_layer_given_twice_or_never(pair, calls, says):
                     out.layer(*call)
         with pytest.raises(pdxfer.Aborted, match=says):
             await incoming.done()
-    with pytest.raises(pdxfer.InvalidState, match="finished or aborted"):
+
+
+async def test_a_layer_given_after_the_end(pair):
+    prefill, decode = pair
+    async with decode.expect("r", [0], tokens=16):
+        out = await reference.send(prefill, "r", [0], 16, decode.address)
+    with pytest.raises(pdxfer.InvalidState, match="has been finished"):
         out.layer(1)
 
 

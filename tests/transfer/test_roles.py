@@ -59,8 +59,8 @@ async def test_a_later_release_may_add_fields_and_messages(monkeypatch):
         fields = {"type": type(message).__name__, **message.model_dump(), "novelty": [1]}
         for nested in ("spec", "shard", "ring"):
             fields.get(nested, {})["novelty"] = "yes"
-        self.line.send(pack(fields))
-        self.line.send(pack({"type": "Novelty"}))
+        self.connection.send(pack(fields))
+        self.connection.send(pack({"type": "Novelty"}))
 
     monkeypatch.setattr(peer.Peer, "send", send_as_a_later_release)
     async with Prefill(KVPool(SPEC, 4)) as prefill, Decode(KVPool(SPEC, 4)) as decode:

@@ -12,8 +12,7 @@ import torch
 
 from pdxfer.cache.memory.copier import DeviceEvent
 from pdxfer.cache.tiered.pending import Load
-from pdxfer.decode.api import Decode
-from pdxfer.decode.incoming import Incoming
+from pdxfer.decode.api import Decode, Incoming
 from pdxfer.errors import Aborted, InvalidState, PdxferError, Quarantined
 from pdxfer.integrations.vllm.metrics import Meter
 from pdxfer.integrations.vllm.orders import PREEMPTED, Fill, Ticket

@@ -7,8 +7,7 @@ from pdxfer.integrations.vllm.metrics import Meter
 from pdxfer.integrations.vllm.orders import PREEMPTED, Chunk, Stop
 from pdxfer.integrations.vllm.tasks import Tasks
 from pdxfer.integrations.vllm.tensors import Tensors
-from pdxfer.prefill.api import Prefill
-from pdxfer.prefill.outgoing import Outgoing
+from pdxfer.prefill.api import Outgoing, Prefill
 from pdxfer.waiting import blocking
 
 log = logging.getLogger(__name__)

@@ -4,7 +4,9 @@ libzmq's own thread answers heartbeats, so a peer that holds its GIL is not take
 Everything here runs under the role's lock, which is what lets several threads share the sockets.
 """
 
+import errno
 import logging
+import sys
 import time
 from collections.abc import Callable
 from typing import Protocol
@@ -12,6 +14,7 @@ from typing import Protocol
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
+from pdxfer._native import ZmqSocket
 from pdxfer.errors import (
     AddressUnavailable,
     AuthenticationFailed,
@@ -30,9 +33,7 @@ log = logging.getLogger(__name__)
 _QUEUED_FRAMES = 1 << 16
 _FRAMES_IN_A_TURN = 64
 _LINGER_MS = 250
-# Plain ints, since pyzmq's enums are slow.
-_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
-_NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.SNDMORE)
+_PYZMQ_LIBRARY = str(sys.modules[zmq.backend.Socket.__module__].__file__)
 Socket = zmq.Socket[bytes]
 
 
@@ -42,34 +43,38 @@ class Handler(Protocol):
 
 
 class _Reader:
-    """A socket whose descriptor signals only changes, so each use must look for frames again."""
+    """A socket whose descriptor signals only changes, so each use must look for frames again.
+
+    `read_one` handles the next message.
+    """
 
     def __init__(self, reactor: Reactor, socket: Socket, read_one: Callable[[], None]) -> None:
         self.socket, self._reactor, self._read_one = socket, reactor, read_one
+        self.native = ZmqSocket(_PYZMQ_LIBRARY, socket.underlying)
+        """The same socket, for calls that keep the GIL. It is valid while `is_open`."""
+        self.is_open = True
         self._fd = socket.fileno()
         reactor.watch(self._fd, self.read)
         reactor.soon(self.read)
 
-    def has_frames(self) -> bool:
-        return not self.socket.closed and bool(self.socket.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
-
     def look_again(self) -> None:
-        if self.has_frames():
+        if self.is_open and self.native.has_frames():
             self._reactor.soon(self.read)
 
     def read(self, most: int = _FRAMES_IN_A_TURN) -> None:
         try:
             for _ in range(most):
-                if not self.has_frames():
+                if not (self.is_open and self.native.has_frames()):
                     return
                 self._read_one()
         except BaseException:
-            self.look_again()  # or the frames behind this one would wait for ever
+            self.look_again()  # Otherwise the frames behind this one would wait for ever.
             raise
         self.look_again()
 
     def close(self, linger_ms: int = 0) -> None:
-        if not self.socket.closed:
+        if self.is_open:
+            self.is_open = False
             self._reactor.unwatch(self._fd)
             self.socket.close(linger_ms)
 
@@ -88,16 +93,13 @@ class ControlConnection:
         """Never blocks and never raises. A failure comes later, as the loss of the line."""
         if not self.is_open:
             return
-        try:
-            if self._routing_id is not None:
-                self._reader.socket.send(self._routing_id, _NOBLOCK | _MORE)
-            self._reader.socket.send(frame, _NOBLOCK)
-        except zmq.Again:
+        failure = self._reader.native.send(self._routing_id or b"", frame)
+        if failure == errno.EAGAIN:
             if self._monitor:  # a dialler gets the same error once libzmq has given up on the peer
                 self._monitor.read()
             if self.is_open:
                 self._lose(Overloaded, f"has left {_QUEUED_FRAMES} messages unread.")
-        except zmq.ZMQError:
+        elif failure:
             self._lose(PeerLost, "has gone, or stopped answering.")
         self._reader.look_again()
 
@@ -106,7 +108,7 @@ class ControlConnection:
         self._channel._lines.discard(self)
         if self._routing_id is not None:
             self._channel._accepted.pop(self._routing_id, None)
-        elif self._monitor and not self._reader.socket.closed:
+        elif self._monitor and self._reader.is_open:
             self._reader.socket.disable_monitor()
             self._monitor.close()
             self._reader.close(self._linger_ms)
@@ -172,7 +174,7 @@ class Channel:
                 line._lose(AuthenticationFailed, f"hung up. Is it pdxfer, and does it have {has}?")
 
         line = ControlConnection(
-            self, _Reader(self._reactor, socket, lambda: self._read(line, socket)), None
+            self, _Reader(self._reactor, socket, lambda: self._read_dialled(line)), None
         )
         line._monitor = self._monitor(socket, on_event)
         self._lines.add(line)
@@ -233,19 +235,18 @@ class Channel:
         self._readers.append(_Reader(self._reactor, socket, answer))
 
     def _read_routed(self, router: _Reader) -> None:
-        routing_id = router.socket.recv(_NOBLOCK)
-        if routing_id not in self._accepted:
-            self._accepted[routing_id] = ControlConnection(self, router, routing_id)
-            self._lines.add(self._accepted[routing_id])
-        self._read(self._accepted[routing_id], router.socket)
+        if received := router.native.receive(True):
+            routing_id, frame, peer_host = received
+            if routing_id not in self._accepted:
+                self._accepted[routing_id] = ControlConnection(self, router, routing_id)
+                self._lines.add(self._accepted[routing_id])
+            self._accepted[routing_id].peer_host = peer_host
+            self._handler.on_frame(self._accepted[routing_id], frame)
 
-    def _read(self, line: ControlConnection, socket: Socket) -> None:
-        frame = socket.recv(_NOBLOCK, copy=False)
-        line.peer_host = line.peer_host or str(frame.get("Peer-Address"))
-        last = frame
-        while last.more:  # left for later releases
-            last = socket.recv(_NOBLOCK, copy=False)
-        self._handler.on_frame(line, frame.bytes)
+    def _read_dialled(self, line: ControlConnection) -> None:
+        if received := line._reader.native.receive(False):
+            _, frame, line.peer_host = received
+            self._handler.on_frame(line, frame)
 
     def _on_listener_event(self, event: int) -> None:
         if event == zmq.EVENT_DISCONNECTED:

@@ -45,16 +45,22 @@ class EventKind(enum.Enum):
     landed = 5
     corrupt = 6
 
+class Event:
+    kind: EventKind
+    link: int
+    leg: int
+    text: str
+    piece: int
+
 class Engine:
     @property
     def events_fd(self) -> int: ...
-    def take_events(self) -> list[tuple[EventKind, int, int, str]]:
-        """The kind, link, transfer and text of each."""
-
+    def take_events(self) -> list[Event]: ...
     def hurry(self) -> None:
         """Has it look at once at the layers that it would find after its nap."""
 
     def shut_down(self) -> None: ...
+    def close_descriptors(self) -> None: ...
 
 class Extent:
     def __init__(

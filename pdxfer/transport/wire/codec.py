@@ -5,11 +5,13 @@ from typing import Any
 
 import msgpack
 import numpy as np
+import torch
 
 from pdxfer.errors import InvalidArgument, ProtocolError
 
 MAX_MESSAGE_BYTES = 80 << 20
-MAX_METADATA_BYTES = 1 << 20
+# A prompt of a million token ids fits. A peer of the first release takes only 1 MiB.
+MAX_METADATA_BYTES = 6 << 20
 MAX_ITEMS = 1 << 20
 MAX_DEPTH = 32
 # Items are counted only as their list ends, so long nested lists must be ruled out ahead.
@@ -17,7 +19,9 @@ MAX_DEPTH = 32
 _LARGE_BYTES, _LONGEST_IN_LARGE = 8 << 20, 1024
 # Up to here msgpack's own limits, which are the length of the data, are enough.
 _SMALL_BYTES = 1024
-_EMPTY = b"\x80"
+EMPTY_MAPPING = b"\x80"
+ATTACHED = "pdxfer:attached"
+"""The entry of a result that holds what pdxfer's own adapters send."""
 
 
 def pack(value: object) -> bytes:
@@ -36,7 +40,7 @@ def unpack(data: bytes) -> Any:
 def pack_mapping(name: str, mapping: Mapping[str, Any] | None) -> bytes:
     """A caller's metadata or result, checked as the other side will check it."""
     if mapping is None:
-        return _EMPTY
+        return EMPTY_MAPPING
     try:
         packed = pack(dict(mapping) if isinstance(mapping, Mapping) else mapping)
         unpack_mapping(packed)
@@ -47,8 +51,12 @@ def pack_mapping(name: str, mapping: Mapping[str, Any] | None) -> bytes:
     return packed
 
 
+def attach(result: bytes, attached: Mapping[str, Any]) -> bytes:
+    return pack_mapping("The result", unpack_mapping(result) | {ATTACHED: attached})
+
+
 def unpack_mapping(data: bytes) -> dict[str, Any]:
-    if data == _EMPTY:
+    if data == EMPTY_MAPPING:
         return {}
     if len(data) > MAX_METADATA_BYTES:
         raise ProtocolError(f"It has {len(data):,} bytes, and the limit is {MAX_METADATA_BYTES:,}.")
@@ -86,7 +94,7 @@ def _limits(data: bytes) -> dict[str, Any]:
 
 
 def _plain(value: object) -> object:
-    if isinstance(value, np.generic | np.ndarray):
+    if isinstance(value, np.generic | np.ndarray | torch.Tensor):
         return value.tolist()
     raise TypeError(f"it holds a {type(value).__name__}")
 

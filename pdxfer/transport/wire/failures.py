@@ -1,27 +1,44 @@
 """Remembers for a while why a request failed, to tell a rank that comes late."""
 
-import time
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from dataclasses import dataclass
+
+from pdxfer.errors import PdxferError, copy_of
+from pdxfer.transport.wire.routes import RankPosition
 
 Clock = Callable[[], float]
-T = TypeVar("T")
 _MOST = 1 << 14
 
 
-class RecentFailures(Generic[T]):
-    def __init__(self, seconds: float, clock: Clock = time.monotonic) -> None:
-        self._seconds, self._clock = seconds, clock
-        self._entries: OrderedDict[str, tuple[float, T]] = OrderedDict()
+@dataclass
+class FailedRequest:
+    error: PdxferError
+    told: list[RankPosition]
+    """The other side's ranks that know of it. One of them that comes again is making a retry."""
+    tokens: int = 0
+    """For prefill, which must offer a request in order to abort it."""
+    claimed: bool = False
+    """For decode: whether its own caller knows of the failure."""
 
-    def add(self, request_id: str, grave: T) -> None:
+    def __post_init__(self) -> None:
+        self.error = copy_of(self.error)
+
+
+class RecentFailures:
+    """The requests that failed in the last `seconds`, by id."""
+
+    def __init__(self, seconds: float, clock: Clock) -> None:
+        self._seconds, self._clock = seconds, clock
+        self._entries: OrderedDict[str, tuple[float, FailedRequest]] = OrderedDict()
+
+    def add(self, request_id: str, failure: FailedRequest) -> None:
         self.forget(request_id)
-        self._entries[request_id] = self._clock() + self._seconds, grave
+        self._entries[request_id] = self._clock() + self._seconds, failure
         if len(self._entries) > _MOST:
             self._entries.popitem(last=False)
 
-    def get(self, request_id: str) -> T | None:
+    def get(self, request_id: str) -> FailedRequest | None:
         entry = self._entries.get(request_id)
         return entry[1] if entry else None
 

@@ -22,7 +22,7 @@ _MAX_TEXT = 1000
 _SHARED_ERRORS = (
     *(errors.ChecksumMismatch, errors.OutOfBlocks, errors.Overloaded, errors.PeerLost),
     *(errors.ProtocolError, errors.Rejected, errors.SpecMismatch, errors.Timeout),
-    *(errors.TransportError, errors.Unsupported),
+    *(errors.Preempted, errors.TransportError, errors.Unsupported),
 )
 
 
