@@ -11,7 +11,7 @@ class Checksummer {
   Checksummer(Executor& executor, uint64_t scratch, int64_t scratch_bytes)
       : executor_(executor), scratch_(scratch), scratch_bytes_(scratch_bytes) {}
 
-  // Of tokens [start, end) of `view`, which is one side of `copy`. Always 0 when turned off.
+  // Of rows [start, end) of `view`, which is one side of `copy`. Always 0 when turned off.
   uint64_t sum(const TensorCopy& copy, const View& view, const BlockTable& table, int64_t start,
                int64_t end);
 

@@ -10,11 +10,11 @@ class Grant {
   Grant(const Route& route, Extent what)
       : extent(std::move(what)),
         landed_at(route.layers()),
-        next_token_(extent.piece_starts(route)),
+        next_row_(extent.piece_starts(route)),
         pieces_left_(route.layers()),
         watched_(route.layers()) {
-    for (size_t piece = 0; piece < next_token_.size(); ++piece) {
-      if (next_token_[piece] >= extent.end) continue;
+    for (size_t piece = 0; piece < next_row_.size(); ++piece) {
+      if (next_row_[piece] >= extent.end(route.pieces[piece])) continue;
       layers_left_ += !pieces_left_[route.pieces[piece].layer]++;
     }
   }
@@ -23,11 +23,11 @@ class Grant {
   // must go on where it left off, so nothing is counted twice and nothing strays from the grant.
   void admit(const Notice& notice, const Route& route, uint64_t slot, PlanList& scatters) {
     for (const Entry& entry : notice.entries) {
-      require(entry.start == next_token_[entry.piece], "a notice jumps to token", entry.start);
-      require(entry.end <= extent.end, "a notice leaves the grant, at token", entry.end);
-      next_token_[entry.piece] = entry.end;
-      if (entry.lane != Lane::packed) continue;
       const Piece& piece = route.pieces[entry.piece];
+      require(entry.start == next_row_[entry.piece], "a notice jumps to row", entry.start);
+      require(entry.end <= extent.end(piece), "a notice leaves the grant, at row", entry.end);
+      next_row_[entry.piece] = entry.end;
+      if (entry.lane != Lane::packed) continue;
       const Dense frame = Dense::in_slot(piece.copy, entry.start, entry.end, slot);
       slot += Dense::slot_bytes(piece.copy, entry.end - entry.start);
       scatters.add({frame.view, piece.copy.dst, piece.copy.heads, piece.copy.row_bytes},
@@ -38,7 +38,7 @@ class Grant {
   // Counts an admitted entry whose bytes are in place. Returns whether Python wants to know.
   bool land(const Entry& entry, const Piece& piece) {
     bytes[size_t(entry.lane)] += (entry.end - entry.start) * piece.copy.token_bytes();
-    if (entry.end < extent.end) return false;
+    if (entry.end < extent.end(piece)) return false;
     landed_at[piece.layer] = now();
     if (--pieces_left_[piece.layer]) return false;
     return !--layers_left_ || watched_[piece.layer];
@@ -58,9 +58,9 @@ class Grant {
   LayerTimes landed_at;
 
  private:
-  std::vector<int64_t> next_token_;  // by piece
-  std::vector<std::atomic<int>> pieces_left_;
-  std::vector<std::atomic<bool>> watched_;
+  std::vector<int64_t> next_row_;              // by piece
+  std::vector<std::atomic<int>> pieces_left_;  // by layer
+  std::vector<std::atomic<bool>> watched_;     // by layer: whether Python waits for it
   std::atomic<int> layers_left_ = 0;
 };
 

@@ -58,7 +58,7 @@ class Link {
   virtual bool step() = 0;
   virtual Urgency urgency() const = 0;
   // Ends one transfer, and reports EventKind::stopped.
-  virtual void stop(uint64_t transfer) = 0;
+  virtual void stop(uint64_t leg) = 0;
   // Lets go of UCX's objects, which Python's handle on the link must not keep alive.
   virtual void close() { connection_->close(); }
 

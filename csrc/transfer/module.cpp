@@ -16,8 +16,9 @@ namespace pdxfer {
 namespace {
 
 using NoGil = nb::call_guard<nb::gil_scoped_release>;
-using PieceRows = nb::ndarray<const int64_t, nb::shape<-1, sizeof(Piece) / sizeof(int64_t)>,
-                              nb::c_contig, nb::device::cpu>;
+using namespace nb::literals;
+using CopyRow = std::array<int64_t, sizeof(TensorCopy) / sizeof(int64_t)>;
+using SpanRow = std::tuple<HostIds, int64_t, int64_t>;
 
 // Dropping a shared_ptr that nanobind made takes the GIL, which the engine's thread must never wait
 // for. So Python holds these handles, and the pointers inside are plain C++ ones.
@@ -84,26 +85,41 @@ void bind_ucx(nb::module_& module) {
       .def("close", [](Handle<Connection>& self) { self->close(); }, NoGil());
 }
 
-void bind_requests(nb::module_& module) {
+void bind_route(nb::module_& module) {
   nb::enum_<Lane>(module, "Lane")
       .value("mapped", Lane::mapped)
       .value("put", Lane::put)
       .value("packed", Lane::packed);
-  nb::class_<Extent>(module, "Extent")
-      .def("__init__", [](Extent* self, uint64_t transfer, const std::vector<HostIds>& ids,
-                          std::vector<int64_t> starts, int64_t end) {
-        new (self) Extent{transfer, {}, std::move(starts), end};
-        for (const HostIds& table : ids) {
-          self->dst_ids.emplace_back(table.data(), table.data() + table.size());
-        }
-      });
+  nb::class_<RouteTable>(module, "RouteTable")
+      .def(nb::init<int64_t, int64_t, int64_t, int64_t, bool, bool, int64_t, int64_t, int64_t>(),
+           "src_table"_a, "src_block_rows"_a, "dst_block_rows"_a, "ratio"_a, "opaque"_a,
+           "is_state"_a, "dcp_rank"_a, "dcp_size"_a, "interleave"_a);
+  nb::class_<Piece>(module, "Piece")
+      .def(
+          "__init__",
+          [](Piece* self, const CopyRow& copy, int64_t layer, int64_t table, int64_t kind,
+             int64_t src_region, int64_t dst_region) {
+            new (self)
+                Piece{std::bit_cast<TensorCopy>(copy), layer, table, kind, src_region, dst_region};
+          },
+          "copy"_a, "layer"_a, "table"_a, "kind"_a = 0, "src_region"_a = 0, "dst_region"_a = 0);
+}
+
+Extent make_extent(uint64_t leg, const std::vector<SpanRow>& spans) {
+  Extent extent{leg, {}};
+  for (const auto& [ids, start, end] : spans) {
+    extent.spans.push_back({{ids.data(), ids.data() + ids.size()}, start, end});
+  }
+  return extent;
+}
+
+void bind_requests(nb::module_& module) {
   nb::class_<SourceHandle>(module, "Source")
       .def(
           "__init__",
-          [](SourceHandle* self, Engine& engine, size_t tables, size_t layers, int64_t tokens,
-             int64_t block_size, bool opaque) {
-            new (self) SourceHandle{
-                std::make_shared<Source>(tables, layers, tokens, block_size, opaque), &engine};
+          [](SourceHandle* self, Engine& engine, const std::vector<size_t>& id_counts,
+             size_t layers, int64_t tokens) {
+            new (self) SourceHandle{std::make_shared<Source>(id_counts, layers, tokens), &engine};
           },
           nb::keep_alive<1, 2>())
       .def("set_ids", [](SourceHandle& self, size_t table, size_t first,
@@ -133,8 +149,8 @@ nb::class_<Running<T>> bind_link(nb::module_& module, const char* name) {
   return nb::class_<Running<T>>(module, name)
       .def_ro("id", &Running<T>::id)
       .def("stop",
-           [](Running<T>& self, uint64_t transfer) {
-             self.engine->post(self.id, [transfer](Link& link) { link.stop(transfer); });
+           [](Running<T>& self, uint64_t leg) {
+             self.engine->post(self.id, [leg](Link& link) { link.stop(leg); });
            })
       .def("close", [](Running<T>& self) { self.engine->close(self.id); });
 }
@@ -146,37 +162,41 @@ Handle<Request> start(Running<T>& self, std::shared_ptr<Request> request) {
 }
 
 using RemoteRow = std::tuple<nb::bytes, uint64_t, std::optional<uint64_t>>;
+using RuleRow = std::tuple<Lane, std::optional<int64_t>>;
 
 void make_sender(Running<Sender>* self, Engine& engine, Executor& executor, const LinkParts& parts,
                  const std::vector<Handle<Registration>>& registrations,
-                 const std::vector<RemoteRow>& rows, uint64_t staging) {
+                 const std::vector<RemoteRow>& rows, const std::vector<RuleRow>& rule_rows,
+                 uint64_t staging) {
   std::vector<std::shared_ptr<Registration>> locals;
   for (const auto& registration : registrations) locals.push_back(registration.target);
   std::vector<Remote> remotes;
   for (const auto& [key, address, mapped_at] : rows) {
     remotes.push_back({from_bytes(key), address, mapped_at});
   }
-  auto link = std::make_shared<Sender>(parts, executor, locals, remotes, staging);
+  std::vector<LaneRule> rules;
+  for (const auto& [lane, put_from] : rule_rows) rules.push_back({lane, put_from});
+  auto link = std::make_shared<Sender>(parts, executor, locals, remotes, rules, staging);
   new (self) Running<Sender>{link, &engine, engine.add(link)};
 }
 
 void bind_links(nb::module_& module) {
   nb::class_<LinkParts>(module, "LinkParts")
-      .def("__init__", [](LinkParts* self, Handle<Connection>& connection, const PieceRows& rows,
-                          std::array<int64_t, 2> block_sizes, std::array<int64_t, 2> ring,
-                          uint64_t scratch) {
-        const auto* pieces = reinterpret_cast<const Piece*>(rows.data());
-        new (self) LinkParts{connection.target,
-                             {{pieces, pieces + rows.shape(0)}, block_sizes[0], block_sizes[1]},
-                             {ring[0], ring[1]},
-                             scratch};
-      });
+      .def(
+          "__init__",
+          [](LinkParts* self, Handle<Connection>& connection, const std::vector<Piece>& pieces,
+             const std::vector<RouteTable>& tables, int64_t ring_slots, int64_t slot_bytes,
+             uint64_t scratch) {
+            new (self)
+                LinkParts{connection.target, {pieces, tables}, {ring_slots, slot_bytes}, scratch};
+          },
+          "connection"_a, "pieces"_a, "tables"_a, "ring_slots"_a, "slot_bytes"_a, "scratch"_a);
   bind_link<Sender>(module, "Sender")
       .def("__init__", make_sender, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
-      .def("start", [](Running<Sender>& self, SourceHandle& source, const Extent& extent,
-                       const std::vector<Lane>& lanes) {
-        return start(self,
-                     std::make_shared<Send>(self.link->route(), source.source, extent, lanes));
+      .def("start", [](Running<Sender>& self, SourceHandle& source, uint64_t leg,
+                       const std::vector<SpanRow>& spans) {
+        return start(self, std::make_shared<Send>(self.link->route(), self.link->rules(),
+                                                  source.source, make_extent(leg, spans)));
       });
   bind_link<Receiver>(module, "Receiver")
       .def(
@@ -187,8 +207,8 @@ void bind_links(nb::module_& module) {
             new (self) Running<Receiver>{link, &engine, engine.add(link)};
           },
           nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
-      .def("start", [](Running<Receiver>& self, const Extent& extent) {
-        return start(self, std::make_shared<Grant>(self.link->route(), extent));
+      .def("start", [](Running<Receiver>& self, uint64_t leg, const std::vector<SpanRow>& spans) {
+        return start(self, std::make_shared<Grant>(self.link->route(), make_extent(leg, spans)));
       });
 }
 
@@ -223,6 +243,7 @@ NB_MODULE(_ucx, module) {
   nanobind::module_::import_("pdxfer._native");  // for Executor
   pdxfer::bind_ucx(module);
   pdxfer::bind_engine(module);
+  pdxfer::bind_route(module);
   pdxfer::bind_requests(module);
   pdxfer::bind_links(module);
 }

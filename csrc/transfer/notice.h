@@ -24,7 +24,7 @@ inline void require(bool holds, const char* what, uint64_t value) {
   if (!holds) throw PeerFault(std::string(what) + " " + std::to_string(value));
 }
 
-// Tokens [start, end) of a piece. Packed entries lie in the notice's slot, one after another.
+// Rows [start, end) of a piece. Packed entries lie in the notice's slot, one after another.
 struct Entry {
   uint32_t piece;
   Lane lane;
@@ -34,7 +34,7 @@ struct Entry {
 
 struct Notice {
   struct Header {
-    uint64_t sequence, transfer, slot;
+    uint64_t sequence, leg, slot;
   } header{};
   std::vector<Entry> entries;
 
@@ -58,7 +58,7 @@ struct Notice {
     for (const Entry& entry : notice.entries) {
       require(entry.piece < route.pieces.size(), "a notice names piece", entry.piece);
       require(size_t(entry.lane) < kLanes, "a notice names lane", size_t(entry.lane));
-      require(entry.start < entry.end, "a notice has no tokens, from", entry.start);
+      require(entry.start < entry.end, "a notice has no rows, from", entry.start);
       if (entry.lane != Lane::packed) continue;
       filled += Dense::slot_bytes(route.pieces[entry.piece].copy, entry.end - entry.start);
       require(filled <= ring.slot_bytes, "a frame overflows its slot, with bytes:", filled);

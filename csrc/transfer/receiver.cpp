@@ -11,12 +11,12 @@ bool uses(const Notice& notice, Lane lane) {
 }  // namespace
 
 void Receiver::start(std::shared_ptr<Grant> grant) {
-  if (!grant->is_complete()) grants_[grant->extent.transfer] = grant;
+  if (!grant->is_complete()) grants_[grant->extent.leg] = grant;
 }
 
-void Receiver::stop(uint64_t transfer) {
-  grants_.erase(transfer);
-  stoppings_.push_back({transfer, last_ticket_});
+void Receiver::stop(uint64_t leg) {
+  grants_.erase(leg);
+  stoppings_.push_back({leg, last_ticket_});
 }
 
 bool Receiver::step() {
@@ -46,7 +46,7 @@ bool Receiver::admit_next() {
   if (!notice) return false;
   if (!admitted_++) report(EventKind::connected);
   std::shared_ptr<Grant> grant;
-  if (const auto found = grants_.find(notice->header.transfer); found != grants_.end()) {
+  if (const auto found = grants_.find(notice->header.leg); found != grants_.end()) {
     grant = found->second;
     if (uses(*notice, Lane::put)) executor_.admit_remote_writes();
     grant->admit(*notice, route_, ring_address_ + notice->header.slot * ring_.slot_bytes,
@@ -62,7 +62,7 @@ bool Receiver::finish_copies() {
   bool worked = false, frees_slot = false;
   for (; !landings_.empty() && landings_.front().ticket <= done; landings_.pop_front()) {
     const auto& [notice, grant, ticket] = landings_.front();
-    if (grant && grants_.contains(notice.header.transfer)) land(notice, *grant);
+    if (grant && grants_.contains(notice.header.leg)) land(notice, *grant);
     frees_slot |= uses(notice, Lane::packed);
     in_stream_ = (frees_slot || uses(notice, Lane::put)) && grant && !grant->is_complete();
     ++finished_;
@@ -73,27 +73,27 @@ bool Receiver::finish_copies() {
     connection_->send(pack_credit(credited_ = finished_));
   }
   for (; !stoppings_.empty() && stoppings_.front().ticket <= done; stoppings_.pop_front()) {
-    report(EventKind::stopped, stoppings_.front().transfer);
+    report(EventKind::stopped, stoppings_.front().leg);
     worked = true;
   }
   return worked;
 }
 
 void Receiver::land(const Notice& notice, Grant& grant) {
-  const uint64_t transfer = grant.extent.transfer;
+  const uint64_t leg = grant.extent.leg;
   bool wanted = false;
   for (const Entry& entry : notice.entries) {
     const Piece& piece = route_.pieces[entry.piece];
     const BlockTable table = grant.extent.dst_table(route_, piece);
     if (entry.checksum !=
         checksummer_.sum(piece.copy, piece.copy.dst, table, entry.start, entry.end)) {
-      grants_.erase(transfer);
-      return report(EventKind::corrupt, transfer, entry.piece);
+      grants_.erase(leg);
+      return report(EventKind::corrupt, leg, entry.piece);
     }
     wanted |= grant.land(entry, piece);
   }
-  if (wanted) report(EventKind::landed, transfer);
-  if (grant.is_complete()) grants_.erase(transfer);
+  if (wanted) report(EventKind::landed, leg);
+  if (grant.is_complete()) grants_.erase(leg);
 }
 
 }  // namespace pdxfer

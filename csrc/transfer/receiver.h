@@ -16,7 +16,7 @@ class Receiver final : public Link {
       : Link(std::move(parts), executor), ring_address_(ring_address) {}
 
   void start(std::shared_ptr<Grant> grant);
-  void stop(uint64_t transfer) override;
+  void stop(uint64_t leg) override;
   bool step() override;
   Urgency urgency() const override;
 
@@ -28,7 +28,7 @@ class Receiver final : public Link {
     Executor::Ticket ticket;
   };
   struct Stopping {
-    uint64_t transfer;
+    uint64_t leg;
     Executor::Ticket ticket;
   };
 

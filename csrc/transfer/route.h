@@ -1,4 +1,7 @@
 // What one prefill rank owes one decode rank, and the staging ring between them.
+//
+// The engine counts rows, as decode stores them. In most tables a row is a token. The copy plans
+// of plan.h call that axis "token" whatever it holds.
 #pragma once
 
 #include <array>
@@ -10,40 +13,75 @@
 
 namespace pdxfer {
 
+// How bytes reach decode's pool: prefill's executor writes memory that it has mapped, the network
+// card puts each run in place, or runs are packed into a ring that decode empties.
 enum class Lane : uint32_t { mapped, put, packed };
 constexpr size_t kLanes = 3;
 
-// Some heads of one tensor of one layer. Laid out as one row of a Link's `pieces` in Python.
+// How the rows of one of prefill's block tables become rows of one of decode's. A state is a table
+// of one block, which has all the state's rows. See RouteTable in wire/routes.py.
+struct RouteTable {
+  int64_t src_table = 0;  // its number in a Source
+  int64_t src_block_rows = 1, dst_block_rows = 1;
+  int64_t ratio = 1;      // the tokens in one row
+  bool opaque = false;    // a block cannot be read until all its rows are written
+  bool is_state = false;  // each token overwrites it, so it cannot be read until the last
+  // Under context parallelism, decode's ranks take `interleave` of prefill's rows each, in turn.
+  int64_t dcp_rank = 0, dcp_size = 1, interleave = 1;
+
+  // How many of decode's rows are final, when prefill has computed `tokens` and more will follow.
+  int64_t rows_ready(int64_t tokens) const {
+    if (is_state) return 0;
+    const int64_t all = tokens / ratio, round = interleave * dcp_size;
+    const int64_t rows = all / round * interleave +
+                         std::clamp<int64_t>(all % round - dcp_rank * interleave, 0, interleave);
+    return opaque ? rows - rows % dst_block_rows : rows;
+  }
+
+  int64_t src_row(int64_t dst_row) const {
+    return (dst_row / interleave * dcp_size + dcp_rank) * interleave + dst_row % interleave;
+  }
+};
+
+// Some heads of one tensor of one layer.
 struct Piece {
   TensorCopy copy;  // the destination is an address in decode's process
-  int64_t layer, src_table, dst_table;
-  int64_t kind;  // pieces of one kind differ only in their addresses, and take the same lane
+  int64_t layer;
+  int64_t table;  // its number in the route
+  int64_t kind;   // pieces of one kind differ only in their addresses, and take the same lane
   int64_t src_region, dst_region;
 };
 
 // Decode's end knows only the destinations.
 struct Route {
   std::vector<Piece> pieces;  // in the order of their layers
-  int64_t src_block_size, dst_block_size;
+  std::vector<RouteTable> tables;
 
   size_t layers() const { return pieces.empty() ? 0 : pieces.back().layer + 1; }
 };
 
+// Rows [start, end) of one table, and decode's blocks for them, from row 0 on.
+struct Span {
+  std::vector<int64_t> dst_ids;
+  int64_t start, end;
+};
+
 // The part of one request that crosses a route. Its ids have been checked against decode's pool.
 struct Extent {
-  uint64_t transfer;
-  std::vector<std::vector<int64_t>> dst_ids;  // by table
-  std::vector<int64_t> starts;                // by table: the first token that is sent
-  int64_t end;
+  uint64_t leg;
+  std::vector<Span> spans;  // by table of the route
+
+  int64_t end(const Piece& piece) const { return spans[piece.table].end; }
 
   BlockTable dst_table(const Route& route, const Piece& piece) const {
-    return {dst_ids[piece.dst_table].data(), route.dst_block_size};
+    return {spans[piece.table].dst_ids.data(), route.tables[piece.table].dst_block_rows};
   }
 
-  // The first token of each piece.
+  // The first row of each piece.
   std::vector<int64_t> piece_starts(const Route& route) const {
     std::vector<int64_t> found;
-    for (const Piece& piece : route.pieces) found.push_back(starts.at(piece.dst_table));
+    found.reserve(route.pieces.size());
+    for (const Piece& piece : route.pieces) found.push_back(spans.at(piece.table).start);
     return found;
   }
 };
@@ -53,7 +91,7 @@ struct Ring {
   int64_t slots, slot_bytes;
 };
 
-// Tokens [start, end) of a piece, laid out without gaps at some address.
+// Rows [start, end) of a piece, laid out without gaps at some address.
 struct Dense {
   View view;
   BlockTable table;
@@ -69,8 +107,8 @@ struct Dense {
   }
 
   // Each one starts on a cache line.
-  static int64_t slot_bytes(const TensorCopy& copy, int64_t tokens) {
-    return (tokens * copy.token_bytes() + 63) / 64 * 64;
+  static int64_t slot_bytes(const TensorCopy& copy, int64_t rows) {
+    return (rows * copy.token_bytes() + 63) / 64 * 64;
   }
 };
 

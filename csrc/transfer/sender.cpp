@@ -8,29 +8,62 @@ namespace {
 constexpr int64_t kMappedBatchBytes = 8 << 20, kPutBatchBytes = 4 << 20;
 // A mapped batch counts as no more than a put one, so that a GPU has the next queued.
 constexpr int64_t kMostBytesInFlight = 3 * kPutBatchBytes;
-// Each row may become a put of its own, which UCX has to queue.
-constexpr int64_t kMostPutRows = 32 << 10;
+// Each head of each row may become a put of its own, which UCX has to queue.
+constexpr int64_t kMostPuts = 32 << 10;
+constexpr int64_t kSampledRows = 4096;
+
+// Judges by the request's first rows. Source ids that have yet to come count as lying apart.
+bool has_long_runs(const Route& route, const Piece& piece, const Source& source,
+                   const Extent& extent, int64_t run_bytes) {
+  const int64_t start = extent.spans.at(piece.table).start;
+  const int64_t end = std::min(extent.end(piece), start + kSampledRows);
+  const int64_t bytes = (end - start) * piece.copy.token_bytes();
+  if (bytes < run_bytes) return false;
+  const SourceRows src(source, route.tables[piece.table], piece.copy.src, start, end);
+  TensorCopy copy = piece.copy;
+  copy.src = src.view();
+  int64_t runs = 0;
+  for_each_run({{&copy, 1}, src.blocks(), extent.dst_table(route, piece), start, end},
+               [&](const Run&) { ++runs; });
+  return bytes >= runs * run_bytes;
+}
+
+// By kind. Kinds are numbered in the order of their first pieces, and those stand for the rest.
+std::vector<Lane> choose_lanes(const Route& route, std::span<const LaneRule> rules,
+                               const Source& source, const Extent& extent) {
+  std::vector<Lane> lanes;
+  for (const Piece& piece : route.pieces) {
+    if (size_t(piece.kind) < lanes.size()) continue;
+    const auto& [lane, put_from] = rules[piece.kind];
+    const bool puts = put_from && has_long_runs(route, piece, source, extent, *put_from);
+    lanes.push_back(puts ? Lane::put : lane);
+  }
+  return lanes;
+}
 
 }  // namespace
 
-Send::Send(const Route& route, std::shared_ptr<Source> from, Extent what,
-           std::vector<Lane> kind_lanes)
+Send::Send(const Route& route, std::span<const LaneRule> rules, std::shared_ptr<Source> from,
+           Extent what)
     : source(std::move(from)),
       extent(std::move(what)),
-      lanes(std::move(kind_lanes)),
+      lanes(choose_lanes(route, rules, *source, extent)),
       began(route.layers()),
       ended(route.layers()),
-      next_token(extent.piece_starts(route)) {
-  for (int64_t start : next_token) pieces_left += start < extent.end;
+      next_row(extent.piece_starts(route)) {
+  for (size_t piece = 0; piece < next_row.size(); ++piece) {
+    pieces_left += next_row[piece] < extent.end(route.pieces[piece]);
+  }
   written = !pieces_left;
 }
 
 Sender::Sender(LinkParts parts, Executor& executor,
                std::vector<std::shared_ptr<Registration>> locals, std::vector<Remote> remotes,
-               uint64_t staging)
+               std::vector<LaneRule> rules, uint64_t staging)
     : Link(std::move(parts), executor),
       locals_(std::move(locals)),
       remotes_(std::move(remotes)),
+      rules_(std::move(rules)),
       staging_(staging) {
   for (const Remote& remote : remotes_) connection_->add_remote(remote.key);
   for (size_t piece = 0; piece < route_.pieces.size(); ++piece) {
@@ -45,13 +78,13 @@ Sender::Sender(LinkParts parts, Executor& executor,
 
 void Sender::start(std::shared_ptr<Send> send) {
   if (!send->pieces_left) return;
-  sends_[send->extent.transfer] = send;
+  sends_[send->extent.leg] = send;
   turns_.push_back(std::move(send));
 }
 
-void Sender::stop(uint64_t transfer) {
-  const auto found = sends_.find(transfer);
-  if (found == sends_.end()) return report(EventKind::stopped, transfer);
+void Sender::stop(uint64_t leg) {
+  const auto found = sends_.find(leg);
+  if (found == sends_.end()) return report(EventKind::stopped, leg);
   const std::shared_ptr<Send> send = found->second;
   send->stopping = true;
   settle(*send);
@@ -87,6 +120,7 @@ bool Sender::take_credits() {
   return true;
 }
 
+// Gives the next send that has something ready one batch, if decode and the ring have room for it.
 bool Sender::start_batch() {
   awaits_event_ = false;
   // Only now, so that it lines up behind the sends that were granted during its turn.
@@ -101,7 +135,7 @@ bool Sender::start_batch() {
     Send& send = *batch.send;
     if (send.stopping) continue;
 
-    batch.notice.header = {sequence_, send.extent.transfer, slots_used_ % ring_.slots};
+    batch.notice.header = {sequence_, send.extent.leg, slots_used_ % ring_.slots};
     if (!send.batches) send.busy_since = now();
     for (bool room = true; room; send.next_ready += room) {
       const std::optional<Source::Ready> ready = send.source->at(send.next_ready);
@@ -113,7 +147,7 @@ bool Sender::start_batch() {
       }
       const size_t last = first_piece_[ready->layer + 1];
       for (size_t piece = first_piece_[ready->layer]; room && piece < last; ++piece) {
-        room = fill(batch, piece, std::min(ready->end, send.extent.end));
+        room = fill(batch, piece, ready->end);
       }
     }
     if (batch.notice.entries.empty()) {
@@ -124,6 +158,7 @@ bool Sender::start_batch() {
 
     submit(mapped_, Reuse::later);
     batch.ticket = gather(batch.slot_bytes);
+    planned_.clear();
     if (batch.slot_bytes) {
       slot_holders_.push_back(sequence_);
       ++slots_used_;
@@ -137,51 +172,58 @@ bool Sender::start_batch() {
   return false;
 }
 
-// Adds a piece's tokens up to `end`. Returns false if some are left for the next batch.
-bool Sender::fill(Batch& batch, size_t index, int64_t end) {
+// Adds the rows of a piece that `tokens` computed tokens have made final. Returns false if some are
+// left for the next batch.
+bool Sender::fill(Batch& batch, size_t index, int64_t tokens) {
   Send& send = *batch.send;
   const Piece& piece = route_.pieces[index];
+  const RouteTable& table = route_.tables[piece.table];
   const Lane lane = send.lanes[piece.kind];
-  const int64_t start = send.next_token[index];
+  const int64_t start = send.next_row[index], last = send.extent.end(piece);
+  const int64_t end =
+      tokens == send.source->tokens() ? last : std::min(table.rows_ready(tokens), last);
   if (start >= end) return true;
 
-  int64_t stop = std::min(end, start + tokens_that_fit(batch, piece, lane));
+  int64_t stop = std::min(end, start + rows_that_fit(batch, piece, lane));
   if (stop < end) {
     // Cut between blocks, unless not even one fits in a batch.
-    const int64_t boundary = stop - stop % route_.dst_block_size;
+    const int64_t boundary = stop - stop % table.dst_block_rows;
     if (boundary <= start && !batch.notice.entries.empty()) return false;
-    if (boundary > start) stop = boundary;
+    stop = boundary > start ? boundary : std::max(stop, start + 1);
   }
   if (!send.began[piece.layer]) send.began[piece.layer] = now();
-  const BlockTable src{send.source->ids(piece.src_table), route_.src_block_size};
-  const uint64_t checksum = checksummer_.sum(piece.copy, piece.copy.src, src, start, stop);
+  const SourceRows& src = planned_.emplace_back(*send.source, table, piece.copy.src, start, stop);
+  const uint64_t checksum = checksummer_.sum(piece.copy, src.view(), src.blocks(), start, stop);
   batch.notice.entries.push_back(
       {uint32_t(index), lane, uint32_t(start), uint32_t(stop), checksum});
-  write(batch, piece, lane, start, stop);
-  send.next_token[index] = stop;
-  send.pieces_left -= stop == send.extent.end;
+  write(batch, piece, src, lane, start, stop);
+  send.next_row[index] = stop;
+  send.pieces_left -= stop == last;
   return stop == end;
 }
 
-int64_t Sender::tokens_that_fit(const Batch& batch, const Piece& piece, Lane lane) const {
+int64_t Sender::rows_that_fit(const Batch& batch, const Piece& piece, Lane lane) const {
   if (batch.notice.entries.size() == kMostEntries) return 0;
-  const int64_t token_bytes = piece.copy.token_bytes();
+  const int64_t all_heads = piece.copy.token_bytes();
   const int64_t room = (lane == Lane::mapped ? kMappedBatchBytes : kPutBatchBytes) - batch.bytes;
-  const int64_t tokens = std::max<int64_t>(room, 0) / token_bytes;
+  const int64_t rows = std::max<int64_t>(room, 0) / all_heads;
   switch (lane) {
     case Lane::put:
-      return std::min(tokens, (kMostPutRows - batch.put_rows) / piece.copy.heads);
+      // A convolution state has thousands of heads, which are one run only if it is not cut.
+      if (route_.tables[piece.table].is_state) return batch.puts < kMostPuts ? rows : 0;
+      return std::min(rows, std::max<int64_t>(kMostPuts - batch.puts, 0) / piece.copy.heads);
     case Lane::packed:
-      return std::min(tokens, (ring_.slot_bytes - batch.slot_bytes) / token_bytes);
+      return std::min(rows, (ring_.slot_bytes - batch.slot_bytes) / all_heads);
     default:
-      return tokens;
+      return rows;
   }
 }
 
-void Sender::write(Batch& batch, const Piece& piece, Lane lane, int64_t start, int64_t end) {
-  const BlockTable src{batch.send->source->ids(piece.src_table), route_.src_block_size};
-  const BlockTable dst = batch.send->extent.dst_table(route_, piece);
+void Sender::write(Batch& batch, const Piece& piece, const SourceRows& rows, Lane lane,
+                   int64_t start, int64_t end) {
+  const BlockTable src = rows.blocks(), dst = batch.send->extent.dst_table(route_, piece);
   TensorCopy copy = piece.copy;
+  copy.src = rows.view();
   switch (lane) {
     case Lane::mapped: {
       const Remote& remote = remotes_[piece.dst_region];
@@ -192,8 +234,8 @@ void Sender::write(Batch& batch, const Piece& piece, Lane lane, int64_t start, i
     case Lane::put:
       for_each_run({{&copy, 1}, src, dst, start, end}, [&](const Run& run) {
         connection_->put(run, *locals_[piece.src_region], piece.dst_region);
+        ++batch.puts;
       });
-      batch.put_rows += (end - start) * copy.heads;
       break;
     case Lane::packed: {
       const uint64_t slot = remotes_.back().mapped_at.value_or(staging_) +
@@ -218,6 +260,7 @@ Executor::Ticket Sender::gather(int64_t frame_bytes) {
   return ticket;
 }
 
+// Moves batches on, in order: a flush follows a finished copy, and a notice a finished flush.
 bool Sender::advance_batches() {
   bool worked = false;
   for (Batch& batch : batches_) {
@@ -230,7 +273,7 @@ bool Sender::advance_batches() {
       connection_->put({staging_ + offset, ring.address + offset, batch.slot_bytes},
                        *locals_.back(), remotes_.size() - 1);
     }
-    batch.flush = puts_frame || batch.put_rows ? connection_->flush() : 0;
+    batch.flush = puts_frame || batch.puts ? connection_->flush() : 0;
     worked = true;
   }
   while (!batches_.empty() && batches_.front().flush &&
@@ -255,11 +298,12 @@ void Sender::announce(Batch& batch) {
   connection_->send(batch.notice.pack());
 }
 
+// Forgets a send once nothing of it is on its way, and nothing more will be.
 void Sender::settle(Send& send) {
   if (send.batches || (send.pieces_left && !send.stopping)) return;
   send.written = !send.pieces_left;
-  if (send.stopping) report(EventKind::stopped, send.extent.transfer);
-  sends_.erase(send.extent.transfer);
+  if (send.stopping) report(EventKind::stopped, send.extent.leg);
+  sends_.erase(send.extent.leg);
 }
 
 }  // namespace pdxfer

@@ -10,9 +10,16 @@
 
 namespace pdxfer {
 
+// The lane of one kind of piece: `lane`, or put if a request's mean run has `put_from` bytes.
+struct LaneRule {
+  Lane lane;
+  std::optional<int64_t> put_from;
+};
+
 // One request on one link.
 struct Send {
-  Send(const Route& route, std::shared_ptr<Source> from, Extent what, std::vector<Lane> kind_lanes);
+  Send(const Route& route, std::span<const LaneRule> rules, std::shared_ptr<Source> from,
+       Extent what);
 
   const std::shared_ptr<Source> source;
   const Extent extent;
@@ -25,10 +32,10 @@ struct Send {
   std::atomic<double> busy_seconds = 0;
 
   // For the engine's thread.
-  std::vector<int64_t> next_token;  // by piece
-  size_t next_ready = 0;
+  std::vector<int64_t> next_row;  // by piece
+  size_t next_ready = 0;          // in the source's list of what is ready
   size_t pieces_left = 0;
-  size_t batches = 0;
+  size_t batches = 0;  // those that are on their way
   double busy_since = 0;
   bool stopping = false;
 };
@@ -45,10 +52,13 @@ class Sender final : public Link {
   // The last of `locals` and of `remotes` is the ring, and `locals` has nothing else if no card
   // can read the pool. `staging` is where frames are gathered unless the peer's ring is mapped.
   Sender(LinkParts parts, Executor& executor, std::vector<std::shared_ptr<Registration>> locals,
-         std::vector<Remote> remotes, uint64_t staging);
+         std::vector<Remote> remotes, std::vector<LaneRule> rules, uint64_t staging);
+
+  // By the pieces' kind. Any thread may read them.
+  std::span<const LaneRule> rules() const { return rules_; }
 
   void start(std::shared_ptr<Send> send);
-  void stop(uint64_t transfer) override;
+  void stop(uint64_t leg) override;
   bool step() override;
   Urgency urgency() const override;
   void close() override;
@@ -58,16 +68,17 @@ class Sender final : public Link {
   struct Batch {
     std::shared_ptr<Send> send;
     Notice notice;
-    int64_t bytes = 0, slot_bytes = 0, put_rows = 0;
+    int64_t bytes = 0, slot_bytes = 0, puts = 0;
     Executor::Ticket ticket = 0;
     std::optional<uint64_t> flush;
   };
 
   bool take_credits();
   bool start_batch();
-  bool fill(Batch& batch, size_t piece, int64_t end);
-  int64_t tokens_that_fit(const Batch& batch, const Piece& piece, Lane lane) const;
-  void write(Batch& batch, const Piece& piece, Lane lane, int64_t start, int64_t end);
+  bool fill(Batch& batch, size_t piece, int64_t tokens);
+  int64_t rows_that_fit(const Batch& batch, const Piece& piece, Lane lane) const;
+  void write(Batch& batch, const Piece& piece, const SourceRows& rows, Lane lane, int64_t start,
+             int64_t end);
   Executor::Ticket gather(int64_t frame_bytes);
   bool advance_batches();
   void announce(Batch& batch);
@@ -75,14 +86,17 @@ class Sender final : public Link {
 
   std::vector<std::shared_ptr<Registration>> locals_;
   const std::vector<Remote> remotes_;
+  const std::vector<LaneRule> rules_;
   const uint64_t staging_;
   std::vector<size_t> first_piece_;  // by layer, and one more
 
   std::unordered_map<uint64_t, std::shared_ptr<Send>> sends_;
-  std::deque<std::shared_ptr<Send>> turns_;
+  std::deque<std::shared_ptr<Send>>
+      turns_;  // sends with rows left, served round-robin by the batch
   std::shared_ptr<Send> last_served_;
   std::deque<Batch> batches_;
   PlanList mapped_, gathered_;
+  std::deque<SourceRows> planned_;  // what those two borrow until they are submitted
   StoreTrial stores_{ring_.slots};
   int64_t bytes_in_flight_ = 0;
   uint64_t sequence_ = 0, credited_ = 0, slots_used_ = 0;

@@ -3,6 +3,7 @@
 
 #include <map>
 #include <mutex>
+#include <numeric>
 #include <optional>
 #include <stdexcept>
 #include <utility>
@@ -22,14 +23,15 @@ class Source {
     uint64_t event;
   };
 
-  // Opaque blocks cannot be cut by token, so they are passed on whole.
-  Source(size_t tables, size_t layers, int64_t tokens, int64_t block_size, bool opaque)
-      : tokens_(tokens),
-        grain_(opaque ? block_size : 1),
-        ids_(tables, std::vector<int64_t>((tokens + block_size - 1) / block_size)),
-        layers_(layers) {}
+  // `id_counts` says how many ids each block table has room for.
+  Source(std::span<const size_t> id_counts, size_t layers, int64_t tokens)
+      : tokens_(tokens), layers_(layers) {
+    for (size_t count : id_counts) ids_.emplace_back(count);
+  }
 
-  // Ids are set once, before their tokens are given, and never move.
+  int64_t tokens() const { return tokens_; }
+
+  // Ids are set before their tokens are given, and never move.
   void set_ids(size_t table, size_t first, std::span<const int64_t> ids) {
     if (first + ids.size() > ids_.at(table).size()) throw std::out_of_range("too many block ids");
     std::copy(ids.begin(), ids.end(), ids_[table].begin() + first);
@@ -70,6 +72,7 @@ class Source {
     return found;
   }
 
+  // What became ready, in the order in which it did. Each link reads this at its own pace.
   std::optional<Ready> at(size_t index) {
     std::lock_guard lock(mutex_);
     if (index < log_.size()) return log_[index];
@@ -88,17 +91,50 @@ class Source {
     Progress& progress = layers_[ready.layer];
     progress.reached = ready.end;
     progress.complete = ready.end == tokens_;
-    if (progress.complete) ready.end += grain_ - 1;
-    ready.end -= ready.end % grain_;
     log_.push_back(ready);
   }
 
-  const int64_t tokens_, grain_;
+  const int64_t tokens_;
   std::vector<std::vector<int64_t>> ids_;
   std::mutex mutex_;
   std::vector<Progress> layers_;
   std::vector<Ready> log_;
   std::atomic<bool> awaited_ = false;
+};
+
+// Prefill's side of a copy of a piece's rows, addressed by decode's row numbers.
+class SourceRows {
+ public:
+  SourceRows(const Source& source, const RouteTable& table, const View& view, int64_t start,
+             int64_t end)
+      : view_(view), blocks_{source.ids(table.src_table), table.src_block_rows} {
+    if (table.dcp_size > 1) pick_rows(table, start, end);
+  }
+
+  SourceRows(const SourceRows&) = delete;
+
+  const View& view() const { return view_; }
+  BlockTable blocks() const { return blocks_; }
+
+ private:
+  // A context-parallel rank takes stretches of rows from within prefill's blocks. Each stretch is
+  // described as a small block whose id is its offset, so that no executor needs another case.
+  void pick_rows(const RouteTable& table, int64_t start, int64_t end) {
+    const int64_t rows = std::gcd(table.interleave, table.src_block_rows);
+    const int64_t first = start - start % rows;
+    const int64_t unit = std::gcd(view_.block_stride, view_.token_stride);
+    offsets_.reserve((end - first) / rows + 1);
+    for (int64_t row = first; row < end; row += rows) {
+      offsets_.push_back(
+          (detail::Cursor(blocks_, table.src_row(row)).address(view_) - view_.address) / unit);
+    }
+    view_.block_stride = unit;
+    blocks_ = {offsets_.data(), rows, first};
+  }
+
+  View view_;
+  BlockTable blocks_;
+  std::vector<int64_t> offsets_;
 };
 
 }  // namespace pdxfer

@@ -17,7 +17,6 @@ from pdxfer.cache.memory.host_memory import HostMemory
 from pdxfer.checks import as_integer, seconds, torch_device, whole_number
 from pdxfer.errors import (
     InvalidArgument,
-    InvalidBlocks,
     InvalidLayer,
     OutOfBlocks,
     OutOfMemory,
@@ -53,13 +52,7 @@ class PoolMemory:
 
     def ids_by_table(self, block_ids: BlockTables) -> dict[str, Ids]:
         """A private copy of a caller's ids, for each of this rank's tables."""
-        ids = ids_by_table(block_ids, self.tables)
-        if self.overlaid and not isinstance(block_ids, Mapping) and len(block_ids):
-            raise InvalidBlocks(
-                f"Some of the tables {list(self.tables)} lie over the same memory, so one list of "
-                "ids cannot serve them all. Give a dict by table."
-            )
-        return ids
+        return ids_by_table(block_ids, self.tables, self.overlaid)
 
     def blocks_needed(self, tokens: int) -> dict[str | None, int]:
         """The blocks of one request: by table, or under None for one list that serves all."""
@@ -83,8 +76,9 @@ class PoolMemory:
 
     def free(self, ids: Ids | Mapping[str, Ids]) -> None:
         if isinstance(ids, Mapping):
-            ids = {table: some[some != PLACEHOLDER] for table, some in ids.items()}
-        self.blocks.free(ids)
+            self.blocks.free({table: some[some != PLACEHOLDER] for table, some in ids.items()})
+        else:
+            self.blocks.free(ids[ids != PLACEHOLDER])
 
     def describe_need(self, tokens: int) -> str:
         """Says how many blocks a request needs, and how many there are."""

@@ -312,8 +312,7 @@ class Incoming:
     @cached_property
     def block_ids(self) -> Any:
         """A list, or a dict of lists if the ids were given by table."""
-        tables = {table: ids.tolist() for table, ids in self._destination.ids.items()}
-        return tables if self._destination.by_table else tables.popitem()[1]
+        return self._destination.block_ids
 
     @property
     def metadata(self) -> dict[str, Any]:

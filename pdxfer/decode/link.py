@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pdxfer.cache.layout.planner import copy_row
 from pdxfer.cache.pool import memory_of
 from pdxfer.decode.destination import Destination
 from pdxfer.errors import ProtocolError
@@ -14,46 +15,54 @@ from pdxfer.transport.data import _ucx, gpu
 from pdxfer.transport.data.contexts import RING_SLOTS, SLOT_BYTES, Region, UcxContexts, ucx_errors
 from pdxfer.transport.data.local_socket import LocalSocket
 from pdxfer.transport.data.paths import UcxPath
-from pdxfer.transport.data.pieces import NOWHERE, Staging, link_parts, piece_row
+from pdxfer.transport.data.pieces import Staging, link_parts
 from pdxfer.transport.links import Links
 from pdxfer.transport.peer import Negotiated, Peer
 from pdxfer.transport.wire.messages import Hello, Keys, Ready, RemoteRegion, seal
 
 
 class ReceiveLink:
+    """Opens the pool and a ring to one prefill rank. `keys` tells that rank how to reach them."""
+
     def __init__(
-        self, fabric: UcxContexts, terms: Negotiated, local_host: str, lock: "threading.RLock"
+        self,
+        contexts: UcxContexts,
+        negotiated: Negotiated,
+        local_host: str,
+        lock: "threading.RLock",
     ) -> None:
         """It may be slow: the first link on a path registers the pool."""
-        self._fabric, self._route = fabric, terms.route
+        self._contexts, self._route = contexts, negotiated.route
         self._lock = lock
         self._receiver: _ucx.Receiver | None = None
         self.one_sided = True
         self.writer_on_gpu = False
         self.lifeline: LocalSocket | None = None
         with contextlib.ExitStack() as held:
-            self._ring = Staging(fabric, RING_SLOTS * SLOT_BYTES, shared=True)
+            self._ring = Staging(contexts, RING_SLOTS * SLOT_BYTES, shared=True)
             held.callback(self._ring.close)
-            scratch = Staging(fabric, SLOT_BYTES) if terms.checksums else None
+            scratch = Staging(contexts, SLOT_BYTES) if negotiated.checksums else None
             if scratch:
                 held.callback(scratch.close)
-            regions = [*fabric.regions, Region.of(self._ring.memory)]
+            regions = [*contexts.regions, Region.of(self._ring.memory)]
             token = None
-            if terms.rendezvous and terms.transport == "auto":
+            if negotiated.rendezvous and negotiated.transport == "auto":
                 fds = [region.fd for region in regions if region.fd is not None]
-                if reached := LocalSocket.reach(terms.rendezvous, fds):
+                if reached := LocalSocket.reach(negotiated.rendezvous, fds):
                     self.lifeline, token = reached
                     held.callback(self.lifeline.close)
             self._ring.memory.close_fd()
 
-            path = UcxPath.to_peer(terms, local_host, self.lifeline)
-            context, self._connection = fabric.open(path)
+            path = UcxPath.to_peer(negotiated, local_host, self.lifeline)
+            context, self._connection = contexts.open(path)
             held.callback(self._connection.close)
             registrations = [*context.registrations, context.register(regions[-1])]
             held.callback(registrations.clear)
-            if context.unregistered and context.medium != "host" and terms.lane == "auto":
+            if context.unregistered and context.medium != "host" and negotiated.lane == "auto":
                 gpu.warn_of_staging(context.unregistered)
-            keys: list[bytes | None] = [None] * len(fabric.regions) if context.unregistered else []
+            keys: list[bytes | None] = (
+                [None] * len(contexts.regions) if context.unregistered else []
+            )
             keys += [seal(registration.key()) for registration in registrations]
             *remote_pool, remote_ring = (
                 RemoteRegion(
@@ -62,15 +71,20 @@ class ReceiveLink:
                     key=key,
                     on_gpu=region.on_gpu,
                     shared=bool(token) and region.fd is not None,
-                    ipc=gpu.share(fabric.copier, region.address, region.size)
+                    ipc=gpu.share(contexts.copier, region.address, region.size)
                     if token and region.on_gpu
                     else None,
                 )
                 for region, key in zip(regions, keys, strict=True)
             )
-            rows, views = self._describe_pieces()
+            pieces, views = self._describe_pieces()
             self._parts = link_parts(
-                self._connection, terms, rows, (RING_SLOTS, SLOT_BYTES), scratch
+                self._connection,
+                self._route,
+                pieces,
+                ring_slots=RING_SLOTS,
+                slot_bytes=SLOT_BYTES,
+                scratch=scratch,
             )
             self.keys = Keys(
                 worker=seal(self._connection.address()),
@@ -78,7 +92,7 @@ class ReceiveLink:
                 ring=remote_ring,
                 ring_slots=RING_SLOTS,
                 slot_bytes=SLOT_BYTES,
-                blocks=memory_of(fabric.pool).table_blocks,
+                blocks=memory_of(contexts.pool).table_blocks,
                 views=np.array(views, "<i8").tobytes(),
                 token=token,
                 sees_process=bool(self.lifeline and self.lifeline.process),
@@ -91,19 +105,27 @@ class ReceiveLink:
             raise ProtocolError("Prefill said twice that it is ready.")
         self.one_sided, self.writer_on_gpu = ready.one_sided, ready.on_gpu
         self._connection.connect(ready.worker)
-        executor = self._fabric.copier.executor
+        executor = self._contexts.copier.executor
         self._receiver = _ucx.Receiver(engine, executor, self._parts, self._ring.memory.address)
         return self._receiver
 
-    def start(self, transfer: int, target: Destination) -> _ucx.Grant:
-        assert self._receiver, "grants wait until the peer is connected"
-        ids = [target.ids[table] for table in self._route.tables]
-        starts = [target.starts[table] for table in self._route.tables]
-        return self._receiver.start(_ucx.Extent(transfer, ids, starts, target.end))
+    def start(self, leg: int, destination: Destination) -> _ucx.Grant:
+        """Lets the engine take a leg's bytes. Call it before the grant is sent.
 
-    def stop(self, transfer: int) -> None:
-        assert self._receiver, "only a transfer that started is stopped"
-        self._receiver.stop(transfer)
+        Raises Unsupported if prefill moves only whole blocks, and the cached prefix ends in one.
+        """
+        assert self._receiver, "grants wait until the peer is connected"
+        tokens, cached = destination.tokens, destination.cached_tokens
+        spans = [
+            table.span(destination.ids[table.dst.name], tokens, cached)
+            for table in self._route.tables
+        ]
+        return self._receiver.start(leg, spans)
+
+    def stop(self, leg: int) -> None:
+        """Asks the engine to stop writing for a leg. An event says when it has."""
+        assert self._receiver, "only a leg that started is stopped"
+        self._receiver.stop(leg)
 
     @property
     def on_this_host(self) -> bool:
@@ -124,16 +146,18 @@ class ReceiveLink:
     def close(self) -> None:
         self._held.close()
 
-    def _describe_pieces(self) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
+    def _describe_pieces(self) -> tuple[list[_ucx.Piece], list[tuple[int, ...]]]:
         """The route's destinations, for this engine and for prefill."""
-        pool, rows, views = self._fabric.pool, [], list[tuple[int, ...]]()
-        for part in self._route.parts:
-            view = memory_of(pool).views[part.layer][part.tensor.name]
-            dst, shape = view.native(part.heads.start), (len(part.heads), view.row_bytes)
-            table = self._route.tables.index(pool.spec.layer(part.layer).table)
-            rows.append(piece_row(NOWHERE, dst, shape, part.layer, tables=(0, table)))
-            views.append((self._fabric.region_of[part.layer, part.tensor.name], *dst))
-        return rows, views
+        views = memory_of(self._contexts.pool).views
+        pieces, described = [], list[tuple[int, ...]]()
+        for piece in self._route.pieces:
+            view = views[piece.layer][piece.tensor.name]
+            # This end copies only out of the ring, so it never looks at a piece's source.
+            copy = copy_row(src=view, dst=view, heads=piece.heads)
+            pieces.append(_ucx.Piece(copy=copy, layer=piece.layer, table=piece.table))
+            region = self._contexts.region_of[piece.layer, piece.tensor.name]
+            described.append((region, *view.native(piece.heads.start)))
+        return pieces, described
 
 
 def set_up_link(links: Links, peer: Peer[ReceiveLink, Any], message: Hello | Keys | Ready) -> None:

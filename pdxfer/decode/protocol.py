@@ -110,10 +110,12 @@ class DecodeProtocol:
             if request.tokens not in (None, destination.tokens):
                 self.fail(request, _token_mismatch(request_id, request.tokens, destination.tokens))
             request.tokens = destination.tokens
-            self.grant(request, destination)
+        # Asking comes before the grant, which at once completes a rank that has no cache.
         if not request.ended:
             for peer in request.unheard_sources():
                 peer.send(Want(request_id=request_id))
+        if destination:
+            self.grant(request, destination)
         return request
 
     def claim_next(self) -> DecodeRequest | None:
@@ -380,7 +382,11 @@ class DecodeProtocol:
         if leg.state is not State.OFFERED or not peer.connected or not peer.link:
             return
         if destination := request.destination:
-            leg.grant = peer.link.start(leg.number, destination)
+            try:
+                leg.grant = peer.link.start(leg.number, destination)
+            except PdxferError as error:
+                self.fail(request, error)
+                return
             self._step(leg, Step.GRANT)
             cached, ids = destination.cached_tokens, destination.packed_ids
             peer.send(Grant(transfer=leg.number, cached_tokens=cached, block_ids=ids))
@@ -407,12 +413,12 @@ class DecodeProtocol:
             leg.peer.send(Done(transfer=leg.number))
             self._step(leg, Step.COMPLETE)
 
-    def _on_corrupt(self, leg: DecodeLeg, piece: int) -> None:
+    def _on_corrupt(self, leg: DecodeLeg, number: int) -> None:
         assert leg.peer.negotiated
-        part = leg.peer.negotiated.route.parts[piece]
+        piece = leg.peer.negotiated.route.pieces[number]
         error = ChecksumMismatch(
-            f"Request {leg.request.id!r}: layer {part.layer}'s {part.tensor.name}, heads "
-            f"{part.heads[0]} to {part.heads[-1]}, is not what {leg.peer} sent."
+            f"Request {leg.request.id!r}: layer {piece.layer}'s {piece.tensor.name}, heads "
+            f"{piece.heads[0]} to {piece.heads[-1]}, is not what {leg.peer} sent."
         )
         log.error("%s", error)
         self.fail(leg.request, error)
@@ -455,6 +461,7 @@ class DecodeProtocol:
         if not request.ended:
             if destination:
                 covered = request.missing_ranks is not None and not request.missing_ranks
+                covered |= not self.rank.tables  # A stage without a cache needs no sender.
                 if covered and all(leg.state is State.DONE for leg in request.senders):
                     self._end(request)
             elif not request.claimed and all(leg.state in SETTLED for leg in request.legs):

@@ -76,6 +76,8 @@ class PrefillProtocol:
         self._wants: dict[str, list[DecodePeer]] = {}
         self._failed_here = RecentFailures(timeout, clock)
         self._failed_in_decode = RecentFailures(timeout, clock)
+        self._needless: dict[str, float] = {}
+        """Requests that decode has completed, of which this rank owes nothing, and since when."""
 
     @property
     def in_flight(self) -> int:
@@ -101,6 +103,7 @@ class PrefillProtocol:
             self._failed_here.forget(request.id)  # This is a retry that nobody need hear about.
         for peer in self._wants.pop(request.id, []):
             self._serve(peer, request.id)
+        request.covered |= self._needless.pop(request.id, None) is not None
         if withdrawn := self._failed_in_decode.get(request.id):
             self._failed_in_decode.forget(request.id)
             self.fail(request, withdrawn.error)
@@ -211,6 +214,9 @@ class PrefillProtocol:
         now = self._clock()
         self._failed_in_decode.expire()
         self._failed_here.expire()
+        self._needless = {
+            name: at for name, at in self._needless.items() if now < at + self._timeout
+        }
         for request in [request for request in self.open if request.deadline <= now]:
             self.check_lease(request)
         for request in self._stopping:
@@ -348,9 +354,13 @@ class PrefillProtocol:
 
     def _on_withdraw(self, peer: DecodePeer, message: Withdraw) -> None:
         # If an offer has left already, decode answers that instead.
-        if self._forget_want(peer, message.request_id) and message.error:
+        if not self._forget_want(peer, message.request_id):
+            return
+        if message.error:
             error = message.as_error(f"{peer} ended request {message.request_id!r}", Aborted)
             self._failed_in_decode.add(message.request_id, FailedRequest(error, [peer.rank.seat]))
+        elif not self.rank.gaps(frozenset([peer.rank.seat])) and len(self._needless) < MAX_WANTS:
+            self._needless[message.request_id] = self._clock()
 
     def _forget_want(self, peer: DecodePeer, request_id: str) -> bool:
         """Says whether the peer was still waiting for the request."""

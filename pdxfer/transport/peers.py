@@ -30,8 +30,10 @@ from pdxfer.transport.options import Options
 from pdxfer.transport.peer import LegT, LinkT, Negotiated, Peer
 from pdxfer.transport.stats import Tally
 from pdxfer.transport.wire import messages
+from pdxfer.transport.wire.compatibility import check_compatible
+from pdxfer.transport.wire.features import FEATURES, check_peer_knows, features_of
 from pdxfer.transport.wire.messages import Goodbye, Hello, Keys, Message, Ready
-from pdxfer.transport.wire.routes import Rank, Route, check_compatible
+from pdxfer.transport.wire.routes import Rank, Route
 from pdxfer.waiting import Signal
 
 log = logging.getLogger(__name__)
@@ -79,6 +81,7 @@ class Peers(Generic[LinkT, LegT]):
         self.closed = False
         self.address: Address | None = None
         self._role = protocol.rank.role
+        self._needs = features_of(protocol.rank)
         self._bound_host: str | None = None
         self._epoch = secrets.token_hex(8)
         self._peers: dict[ControlConnection, Peer[LinkT, LegT]] = {}
@@ -220,6 +223,8 @@ class Peers(Generic[LinkT, LegT]):
             lane=options.lane,
             checksums=options.checksums,
             rendezvous=peer.listener.name if peer.listener else None,
+            knows=list(FEATURES),
+            needs=self._needs,
         )
         peer.send(hello)
 
@@ -229,12 +234,15 @@ class Peers(Generic[LinkT, LegT]):
         if not peer.address:
             self._check_room(len(self._peers))
             peer.name = f"{hello.role} at {hello.name}"
+        # This comes before the greeting, which such a peer would misread.
+        check_peer_knows(self._needs, hello, peer.name)
+        if not peer.address:
             self._greet(peer)  # One that is refused is greeted too, to see the cause for itself.
         if hello.role == self._role:
             raise SpecMismatch(f"{peer} is a {hello.role} too. Connect a prefill to a decode.")
         spec, shard = messages.read_spec_and_shard(hello)
         own, rank = self.protocol.rank, Rank(hello.role, spec, shard, shard.layers_of(spec))
-        if shard.tp_size * shard.pp_size > 1:
+        if shard.tp_size * shard.pp_size * shard.dcp_size > 1:
             peer.name += f" ({shard})"
         check_compatible(own, rank, peer.name)
         peer.negotiated = Negotiated(

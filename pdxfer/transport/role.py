@@ -138,9 +138,9 @@ class Role:
 def rank_of(role: str, pool: KVPool) -> Rank:
     if not isinstance(pool, KVPool):
         raise InvalidArgument(f"pool is a {type(pool).__name__}, and must be a KVPool.")
-    if pool.shard.dcp_size > 1:
+    if role == "prefill" and pool.shard.dcp_size > 1:
         raise Unsupported(
-            f"A transfer under decode context parallelism (dcp_size={pool.shard.dcp_size}) is not "
-            "supported. Use dcp_size=1."
+            f"This pool has dcp_size={pool.shard.dcp_size}. Decode context parallelism is for a "
+            "Decode: a Prefill needs every token of its heads, and so dcp_size=1."
         )
     return Rank(role, pool.spec, pool.shard, pool.layers)

@@ -26,7 +26,29 @@ def make_spec(name, **fields):
         "windows": gqa | {"layer_specs": {1: pdxfer.LayerSpec(window=20)}},
         "opaque": gqa | {"layout": "opaque:engine"},
     }
+    if name not in specs:
+        specs[name] = gqa | _fields_of_a_later_release()[name]
     return pdxfer.KVSpec(**{"model": "org/name", "layers": 3} | specs[name] | fields)
+
+
+def _fields_of_a_later_release():
+    """Specs that only the current code can make."""
+    layer, table, tensor = pdxfer.LayerSpec, pdxfer.TableSpec, pdxfer.TensorSpec
+
+    def in_own_table(own, tensors=()):
+        return {"layer_specs": {1: layer(tensors, table="own")}, "table_specs": {"own": own}}
+
+    return {
+        "state tables": in_own_table(table("state"), [tensor("k", 32, "bf16", 4, rows=16)]),
+        "compressed tables": in_own_table(table("compressed", ratio=4)),
+        "chunked windows": in_own_table(table("window", window=20, chunked=True)),
+        "block sizes by table": in_own_table(table(block_size=32)),
+        "opaque tables": in_own_table(table(opaque=True)),
+        "layers without a cache": {"layer_specs": {1: layer(cached=False)}},
+        "shared layers": {"layer_specs": {1: layer(shares=0)}},
+        "a window in its table": in_own_table(table("window", window=20)),
+        "plain rows": {"layout": "opaque:engine", "table_specs": {"full": table(opaque=False)}},
+    }
 
 
 def scattered_blocks(spec, tokens):
@@ -51,13 +73,18 @@ class Program:
     def package(self):
         return Path(pdxfer.__file__)
 
-    def start(self, role, spec="gqa", fields=(), tp=1, pp=1, **options):
+    def start(self, role, spec="gqa", fields=(), tp=1, pp=1, dcp=1, **options):
         """Starts a Prefill or a Decode for each rank, and returns their addresses."""
         for tp_rank in range(tp):
             for pp_rank in range(pp):
-                pool = self._pool(spec, fields, pdxfer.Shard(tp_rank, tp, pp_rank, pp))
+                pool = self._pool(
+                    spec, fields, pdxfer.Shard(tp_rank, tp, pp_rank, pp, dcp_size=dcp)
+                )
                 self._ranks.append(getattr(pdxfer, role)(pool, **options))
         return [rank.address for rank in self._ranks]
+
+    async def connect(self, addresses):
+        await self._ranks[0].connect(addresses)
 
     async def close(self):
         while self._ranks:

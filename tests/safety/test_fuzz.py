@@ -12,7 +12,8 @@ import pytest
 from pdxfer import KVSpec, LayerSpec, PdxferError, ProtocolError, Shard, TensorSpec
 from pdxfer.transport.wire import messages
 from pdxfer.transport.wire.codec import pack, unpack_mapping
-from pdxfer.transport.wire.routes import Rank, Route, check_compatible
+from pdxfer.transport.wire.compatibility import check_compatible
+from pdxfer.transport.wire.routes import Rank, Route
 from safety.native import build
 
 SEED = int(os.getenv("PDXFER_FUZZ_SEED", 0))

@@ -18,10 +18,12 @@ def dense(spec, layer, tensor, tokens, seed=0):
 
 def own_heads(shard, tensor):
     heads = tensor.heads or 1
-    if shard.tp_size >= heads:
-        return [shard.tp_rank // (shard.tp_size // heads)]
-    each = heads // shard.tp_size
-    return list(range(shard.tp_rank * each, (shard.tp_rank + 1) * each))
+    groups = tensor.groups or heads
+    if shard.tp_size >= groups:
+        each, place = heads // groups, shard.tp_rank // (shard.tp_size // groups)
+    else:
+        each, place = heads // shard.tp_size, shard.tp_rank
+    return list(range(place * each, (place + 1) * each))
 
 
 def as_rows(pool, layer, tensor):
@@ -31,7 +33,7 @@ def as_rows(pool, layer, tensor):
         held = held.as_strided((*held.shape, 1), (*held.stride(), 1))
     if not tensor.heads:
         held = held.unsqueeze(2)
-    elif pool.spec.layout != "NHD":
+    elif pool.spec.layout != "NHD" or tensor.rows:
         held = held.transpose(1, 2)
     return held.view(torch.uint8)
 
@@ -40,20 +42,46 @@ def tensors_of(pool):
     return [(layer, tensor) for layer in pool.layers for tensor in pool.spec.layer(layer).tensors]
 
 
+def own_rows(pool, table_name, tokens, start=0, end=None):
+    """The rows of tokens [start, end) that a rank has: their numbers in the model and in the rank.
+
+    It works this out row by row, and shares no code with the tables that it checks.
+    """
+    table, shard = pool.spec.table(table_name), pool.shard
+    ratio, end = table.ratio or 1, tokens if end is None else end
+    if table.window:
+        in_window = tokens % table.window if table.chunked else table.window
+        start = max(start, tokens - in_window)
+    rows = torch.arange(end // ratio)
+    if table.interleaved:
+        rows = rows[
+            rows // max(shard.dcp_interleave // ratio, 1) % shard.dcp_size == shard.dcp_rank
+        ]
+    wanted = rows >= start // ratio
+    return rows[wanted], torch.arange(len(rows))[wanted]
+
+
 def write(pool, block_ids, tokens, seed=0, start=0, end=None, layers=None):
-    """Puts the reference's tokens [start, end) in a pool, as far as each layer's window goes."""
-    size = pool.spec.block_size
+    """Puts the reference's tokens [start, end) in a pool, as far as each layer's window goes.
+
+    A state is the one after `end` tokens, and is written unless its id is a placeholder.
+    """
+    spec, end = pool.spec, tokens if end is None else end
     for layer, tensor in tensors_of(pool):
         if layers is not None and layer not in layers:
             continue
-        layer_spec = pool.spec.layer(layer)
-        ids = block_ids[layer_spec.table] if isinstance(block_ids, dict) else block_ids
-        first = max(start, tokens - (layer_spec.window or tokens))
-        at = torch.arange(first, max(tokens if end is None else end, first))
-        rows = dense(pool.spec, layer, tensor, tokens, seed)[at][:, own_heads(pool.shard, tensor)]
-        as_rows(pool, layer, tensor)[
-            torch.as_tensor(ids, dtype=torch.long)[at // size], at % size
-        ] = rows
+        name = spec.table_of(layer, tensor)
+        ids = block_ids[name] if isinstance(block_ids, dict) else block_ids
+        ids, heads = torch.as_tensor(ids, dtype=torch.long), own_heads(pool.shard, tensor)
+        table, held = spec.table(name), as_rows(pool, layer, tensor)
+        if table.kind != "state":
+            rows, at = own_rows(pool, name, tokens, start, end)
+            size = table.block_size // (table.ratio or 1)
+            held[ids[at // size], at % size] = dense(spec, layer, tensor, tokens, seed)[rows][
+                :, heads
+            ]
+        elif end and (block := ids[(end - 1) // table.block_size]) >= 0:
+            held[block] = dense(spec, layer, tensor, tensor.rows, f"{seed} after {end}")[:, heads]
 
 
 def paint(pool, value=CANARY):
@@ -62,9 +90,14 @@ def paint(pool, value=CANARY):
     return pool
 
 
-def assert_holds(pool, *requests, layers=None):
-    """The pool has exactly these requests, each as write()'s arguments, and canaries elsewhere."""
-    expected = paint(pdxfer.KVPool(pool.spec, pool.blocks, pool.shard))
+def assert_holds(pool, *requests, layers=None, twin=None):
+    """The pool has exactly these requests, each as write()'s arguments, and canaries elsewhere.
+
+    A wrapped pool whose tables overlap needs a `twin`, in which they overlap in the same way.
+    """
+    tables = {pool.spec.table_of(layer, tensor) for layer, tensor in tensors_of(pool)}
+    blocks = {table: pool.blocks_in(table) for table in tables}
+    expected = paint(twin or pdxfer.KVPool(pool.spec, blocks, pool.shard))
     for request in requests:
         write(expected, *request, layers=layers)
     for layer, tensor in tensors_of(pool):

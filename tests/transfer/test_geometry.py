@@ -1,4 +1,4 @@
-"""Any prefill geometry to any decode geometry, against a dense reference cache."""
+"""Replicas of unequal shapes, one case at a time. test_random_geometry.py draws them at random."""
 
 import asyncio
 import contextlib
@@ -8,152 +8,11 @@ import random
 
 import pytest
 import reference
-import torch
 from children import child
-from lanes import LANES
 
 import pdxfer
-from pdxfer import KVPool, KVSpec, LayerSpec, Shard, TensorSpec
+from pdxfer import KVPool, KVSpec, Shard
 from pdxfer.transport.wire.routes import Rank, Route
-
-
-def random_model(rng):
-    layers, dtype = rng.randint(1, 5), rng.choice(["bfloat16", "float32", "uint8"])
-    heads = rng.choice([None, 1, 2, 4, 8, 12])
-    fields = {"latent_dim": rng.choice([9, 72])}
-    if heads:
-        fields = {
-            "kv_heads": heads,
-            "head_dim": rng.choice([3, 32]),
-            "v_head_dim": rng.choice([None, 8]),
-        }
-    own = [TensorSpec("state", 5, "float16", heads), TensorSpec("gate", None, "float32")]
-    unusual = [LayerSpec(window=7), LayerSpec(window=40, table="wide"), LayerSpec(own)]
-    return KVSpec(
-        *("test", layers),
-        dtype=dtype,
-        scales=rng.random() < 0.5,
-        side_tensors=[TensorSpec("indexer", 17, "uint8")] * rng.randint(0, 1),
-        layer_specs={layer: rng.choice(unusual) for layer in range(layers) if rng.random() < 0.3},
-        **fields,
-    )
-
-
-def random_replica(rng, model, most_ranks):
-    spec = dataclasses.replace(
-        model,
-        block_size=rng.choice([1, 5, 16, 64, 256]),
-        layout=rng.choice(["HND", "NHD"]),
-        draft_layers=rng.choice([0, 0, 1, 2]),
-    )
-    heads = spec.kv_heads or 1
-    tp = rng.choice([n for n in range(1, most_ranks + 1) if heads % n == 0 or n % heads == 0])
-    pp = rng.randint(1, min(spec.layers, 3, most_ranks // tp))
-    stages = [None] * pp
-    if rng.random() < 0.5:
-        cuts = [0, *sorted(rng.sample(range(1, spec.layers), pp - 1)), spec.total_layers]
-        stages = list(itertools.pairwise(cuts))
-    return spec, [
-        Shard(rank, tp, stage, pp, layers=layers)
-        for rank in range(tp)
-        for stage, layers in enumerate(stages)
-    ]
-
-
-def wrapped_pool(rng, spec, blocks, shard):
-    """All layers in one buffer, block by block, with padding. Returns the buffer too."""
-    like, places, size = KVPool(spec, 1, shard), [], 0
-    for layer, tensor in reference.tensors_of(like):
-        sample = like.layer(layer)[tensor.name]
-        padded = (*sample.shape[1:-1], sample.shape[-1] + rng.choice([0, 0, 4]))
-        places.append((layer, tensor.name, sample, padded, size))
-        size += -(-torch.Size(padded).numel() * sample.itemsize // 4) * 4 + rng.choice([0, 12])
-    buffer = torch.full((blocks, size), reference.CANARY, dtype=torch.uint8)
-    layers = {layer: {} for layer in like.layers}
-    for layer, name, sample, padded, at in places:
-        values = buffer[:, at : at + torch.Size(padded).numel() * sample.itemsize].view(
-            sample.dtype
-        )
-        layers[layer][name] = values.unflatten(1, padded)[..., : sample.shape[-1]]
-    return KVPool.wrap(spec, list(layers.values()), shard), buffer
-
-
-def random_rank(rng, spec, shard, tokens, may_wrap):
-    """A pool, the buffer that it wraps if any, and a request's block ids in it."""
-    needed = spec.blocks_for(tokens)
-    blocks = needed + rng.randint(1, 4)
-    if may_wrap and rng.random() < 0.5:
-        pool, buffer = wrapped_pool(rng, spec, blocks, shard)
-    else:
-        pool, buffer = reference.paint(KVPool(spec, blocks, shard)), None
-    ids = {table: rng.sample(range(blocks), needed) for table in spec.tables}
-    for table, window in spec.tables.items():
-        recycled = max(tokens - (window or tokens), 0) // spec.block_size
-        ids[table][:recycled] = [-1] * recycled
-    return pool, buffer, ids["full"] if list(ids) == ["full"] else ids
-
-
-async def send_in_chunks(rng, prefill, ids, tokens, to):
-    pool, blocks_for = prefill.pool, prefill.pool.spec.blocks_for
-
-    def some(start, end):
-        cut = slice(blocks_for(start), blocks_for(end))
-        return (
-            {name: held[cut] for name, held in ids.items()} if isinstance(ids, dict) else ids[cut]
-        )
-
-    cuts = [0, *sorted(rng.sample(range(1, tokens), min(rng.randint(0, 3), tokens - 1))), tokens]
-    async with prefill.send("r", [], tokens, to=to) as out:
-        for start, end in itertools.pairwise(cuts):
-            out.extend(some(start, end))
-            reference.write(pool, ids, tokens, start=start, end=end)
-            for layer in rng.sample(pool.layers, len(pool.layers)):
-                out.layer(layer, start=start, end=end)
-            await asyncio.sleep(0)
-    return out.stats.bytes
-
-
-@pytest.mark.parametrize("seed", range(100))
-async def test_random_geometries_equal_the_reference(seed):
-    rng = random.Random(seed)
-    options = list(LANES.values())[seed % len(LANES)] | {"checksums": rng.random() < 0.5}
-    model, tokens = random_model(rng), rng.choice([1, rng.randint(2, 40), rng.randint(40, 600)])
-    cached = rng.choice([0, 0, rng.randint(0, tokens), tokens])
-    most = rng.choice([(4, 4), (4, 4), (6, 6), (16, 2), (2, 16)])
-    (src_spec, src_shards), (dst_spec, dst_shards) = (random_replica(rng, model, n) for n in most)
-    sources = [random_rank(rng, src_spec, shard, tokens, True) for shard in src_shards]
-    may_wrap = options["lane"] != "mapped"
-    targets = [random_rank(rng, dst_spec, shard, tokens, may_wrap) for shard in dst_shards]
-    decode_dials = rng.random() < 0.3
-
-    async with contextlib.AsyncExitStack() as stack:
-        enter, here = stack.enter_async_context, "127.0.0.1:0"
-        prefills = [await enter(pdxfer.Prefill(pool, here, **options)) for pool, *_ in sources]
-        decodes = [await enter(pdxfer.Decode(pool, here, **options)) for pool, *_ in targets]
-        source = [prefill.address for prefill in prefills] if decode_dials else None
-        to = None if decode_dials else [each.address for each in rng.sample(decodes, len(decodes))]
-        incoming = [
-            decode.expect("r", ids, tokens, cached, source)
-            for decode, (_, _, ids) in zip(decodes, targets, strict=True)
-        ]
-        sent = await asyncio.gather(
-            *(
-                send_in_chunks(random.Random(rng.random()), prefill, ids, tokens, to)
-                for prefill, (_, _, ids) in zip(prefills, sources, strict=True)
-            )
-        )
-        await asyncio.gather(*(each.done() for each in incoming))
-
-    common, needed = range(min(src_spec.total_layers, dst_spec.total_layers)), 0
-    for pool, buffer, ids in targets:
-        reference.assert_holds(pool, (ids, tokens, 0, cached), layers=common)
-        if buffer is not None:
-            reference.paint(pool)
-            assert (buffer == reference.CANARY).all(), "the padding was written"
-        for layer, tensor in reference.tensors_of(pool):
-            count = min(tokens - cached, dst_spec.layer(layer).window or tokens) * (layer in common)
-            needed += count * len(reference.own_heads(pool.shard, tensor)) * tensor.row_bytes
-    assert sum(sent) == sum(each.stats.bytes for each in incoming) == needed
 
 
 @pytest.mark.parametrize("heads", [None, 1, 2, 8, 12, 48])
@@ -170,7 +29,7 @@ def test_each_head_is_sent_once_and_the_senders_share_the_work(heads):
                 route = Route(
                     Rank("prefill", spec, src, range(48)), Rank("decode", spec, dst, range(48))
                 )
-                parts = [part for part in route.parts if part.tensor == tensor]
+                parts = [part for part in route.pieces if part.tensor == tensor]
                 assert all(set(p.heads) <= set(reference.own_heads(src, tensor)) for p in parts)
                 received += [(part.layer, head) for part in parts for head in part.heads]
                 work[rank] += sum(len(part.heads) for part in parts)
@@ -308,7 +167,7 @@ async def test_an_opaque_layout_moves_only_whole_blocks(lane):
 
 
 def test_what_is_not_supported_is_refused_by_name():
-    with pytest.raises(pdxfer.Unsupported, match="decode context parallelism"):
-        pdxfer.Decode(KVPool(SPEC, 2, Shard(0, 2, dcp_size=2)))
+    with pytest.raises(pdxfer.Unsupported, match="Decode context parallelism is for a Decode"):
+        pdxfer.Prefill(KVPool(SPEC, 2, Shard(0, 2, dcp_size=2)))
     with pytest.raises(pdxfer.Unsupported, match="4 heads and tp_size is 3"):
         KVPool(SPEC, 2, Shard(0, 3))

@@ -25,7 +25,8 @@ _MOST_COPY_THREADS = 4
 class View:
     """A tensor as strides, in bytes, over block, token and head. Each row is contiguous.
 
-    `address` is that of the first of `heads`, which are numbered as in the whole model.
+    `address` is that of the first of `heads`, which are numbered as in the whole model. In a state
+    or a compressed table the token axis counts rows, and `block_size` is the rows in a block.
     """
 
     address: int
@@ -56,8 +57,14 @@ class View:
         head_stride = strides["H"] if sizes.get("H", 1) > 1 else row_bytes
         heads = range(first_head, first_head + sizes.get("H", 1))
         return cls(
-            *(tensor.data_ptr(), sizes["B"], sizes["N"], heads, row_bytes),
-            *(strides["B"], token_stride, head_stride),
+            address=tensor.data_ptr(),
+            blocks=sizes["B"],
+            block_size=sizes["N"],
+            heads=heads,
+            row_bytes=row_bytes,
+            block_stride=strides["B"],
+            token_stride=token_stride,
+            head_stride=head_stride,
         )
 
     @property
@@ -77,6 +84,7 @@ class View:
         )
 
     def overlaps_itself(self) -> bool:
+        """Whether two rows may share bytes, so that a copy into one would damage another."""
         reach = self.row_bytes
         for stride, size in sorted(self.axes):
             if size > 1 and stride < reach:
@@ -92,6 +100,11 @@ class View:
 
 def overlap(a: range, b: range) -> range:
     return range(max(a.start, b.start), min(a.stop, b.stop))
+
+
+def copy_row(src: View, dst: View, heads: range) -> tuple[int, ...]:
+    """Some heads that both views hold, as a TensorCopy of csrc/plan.h. Every plan is of these."""
+    return (*src.native(heads.start), *dst.native(heads.start), len(heads), src.row_bytes)
 
 
 class Pairing:
@@ -121,8 +134,7 @@ class Pairing:
                 )
             both = overlap(src.heads, dst.heads)
             if both := both if heads is None else overlap(both, heads):
-                first = both.start
-                rows.append((*src.native(first), *dst.native(first), len(both), src.row_bytes))
+                rows.append(copy_row(src, dst, both))
         self.rows = np.array(rows, np.int64).reshape(-1, 10)
         self._memory = memory
 
@@ -140,8 +152,14 @@ class Pairing:
     ) -> CopyPlan:
         """For ids that the caller has checked. They are borrowed, and may be int32 or on a GPU."""
         return CopyPlan(
-            *(self.rows, src_ids, self._src_block_size, dst_ids, self._dst_block_size),
-            *(start, end, self._memory),
+            self.rows,
+            src_ids,
+            self._src_block_size,
+            dst_ids,
+            self._dst_block_size,
+            start,
+            end,
+            self._memory,
         )
 
 

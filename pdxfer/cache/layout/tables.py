@@ -1,6 +1,6 @@
 """Block tables: the ids that a caller gives for a request, and the rows that each table has."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from pdxfer.cache.layout.planner import BlockTables, Ids, as_ids, check_in_pool
@@ -105,6 +105,8 @@ class Table:
 
     def too_few_ids(self, tokens: int, needed: int, given: int, advice: str = "") -> InvalidBlocks:
         where = "" if self.name == "full" else f" for the table {self.name!r}"
+        if self.kind == "state":
+            advice += " A state is in the last of them. Those before it may be -1."
         return InvalidBlocks(
             f"{tokens} tokens need {needed} blocks of {self.block_tokens}, and {given} were "
             f"given{where}.{advice}"
@@ -129,30 +131,30 @@ def tables_of(spec: KVSpec, shard: Shard) -> dict[str, Table]:
     return {name: Table.of(spec, shard, name) for name in names}
 
 
-def ids_by_table(block_ids: BlockTables, tables: Collection[str]) -> dict[str, Ids]:
+def places_used(positions: Iterable[range]) -> range:
+    """From the first to the last place that any table uses of a list of ids that they share."""
+    used = [some for some in positions if some] or [range(0)]
+    return range(min(some.start for some in used), max(some.stop for some in used))
+
+
+def ids_by_table(
+    block_ids: BlockTables, tables: Collection[str], overlaid: bool = False
+) -> dict[str, Ids]:
     """A private copy of the ids of each of `tables`. One plain list stands for all of them.
 
     A mapping may have more tables than this rank, since a scheduler gives every pipeline stage
-    the same one.
+    the same one. `overlaid` says that some of the tables lie over the same memory.
     """
     if not isinstance(block_ids, Mapping):
-        return dict.fromkeys(tables, as_ids(block_ids))
+        ids = as_ids(block_ids)
+        if overlaid and len(ids):
+            raise InvalidBlocks(
+                f"Some of the tables {list(tables)} lie over the same memory, so one list of ids "
+                "cannot serve them all. Give a dict by table."
+            )
+        return dict.fromkeys(tables, ids)
     if not set(tables) <= set(block_ids):
         raise InvalidBlocks(
             f"The block ids are for the tables {list(block_ids)}, and this rank has {list(tables)}."
         )
     return {table: as_ids(block_ids[table]) for table in tables}
-
-
-def token_span(spec: KVSpec, table: str, tokens: int, cached: int) -> tuple[int, int]:
-    """The tokens [start, end) that are sent for one block table."""
-    start = max(cached, tokens - (spec.tables[table] or tokens))
-    if not spec.opaque:
-        return start, tokens
-    end = spec.blocks_for(tokens) * spec.block_size
-    if cached < tokens and cached % spec.block_size:
-        raise Unsupported(
-            f"cached_tokens is {cached}, and the layout {spec.layout} moves only whole blocks of "
-            f"{spec.block_size}."
-        )
-    return (end if start >= tokens else start - start % spec.block_size), end

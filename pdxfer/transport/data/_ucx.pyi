@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from pdxfer._native import Executor
 
+_Span = tuple[NDArray[np.int64], int, int]
+
 def version() -> str: ...
 
 class Context:
@@ -62,26 +64,34 @@ class Engine:
     def shut_down(self) -> None: ...
     def close_descriptors(self) -> None: ...
 
-class Extent:
+class RouteTable:
     def __init__(
         self,
-        transfer: int,
-        dst_ids: Sequence[NDArray[np.int64]],
-        starts: Sequence[int],
-        end: int,
-        /,
+        src_table: int,
+        src_block_rows: int,
+        dst_block_rows: int,
+        ratio: int,
+        opaque: bool,
+        is_state: bool,
+        dcp_rank: int,
+        dcp_size: int,
+        interleave: int,
+    ) -> None: ...
+
+class Piece:
+    def __init__(
+        self,
+        copy: Sequence[int],
+        layer: int,
+        table: int,
+        kind: int = 0,
+        src_region: int = 0,
+        dst_region: int = 0,
     ) -> None: ...
 
 class Source:
     def __init__(
-        self,
-        engine: Engine,
-        tables: int,
-        layers: int,
-        tokens: int,
-        block_size: int,
-        opaque: bool,
-        /,
+        self, engine: Engine, id_counts: Sequence[int], layers: int, tokens: int, /
     ) -> None: ...
     def set_ids(self, table: int, first: int, ids: NDArray[np.int64], /) -> None: ...
     def give(self, layer: int, start: int, end: int, event: int, /) -> bool: ...
@@ -118,17 +128,17 @@ class LinkParts:
     def __init__(
         self,
         connection: Connection,
-        pieces: NDArray[np.int64],
-        block_sizes: tuple[int, int],
-        ring: tuple[int, int],
+        pieces: Sequence[Piece],
+        tables: Sequence[RouteTable],
+        ring_slots: int,
+        slot_bytes: int,
         scratch: int,
-        /,
     ) -> None: ...
 
 class _Link:
     @property
     def id(self) -> int: ...
-    def stop(self, transfer: int, /) -> None: ...
+    def stop(self, leg: int, /) -> None: ...
     def close(self) -> None: ...
 
 class Sender(_Link):
@@ -139,13 +149,14 @@ class Sender(_Link):
         parts: LinkParts,
         local_regions: Sequence[Registration],
         remote_regions: Sequence[tuple[bytes, int, int | None]],
+        lane_rules: Sequence[tuple[Lane, int | None]],
         staging: int,
         /,
     ) -> None: ...
-    def start(self, source: Source, extent: Extent, lanes: Sequence[Lane], /) -> Send: ...
+    def start(self, source: Source, leg: int, spans: Sequence[_Span], /) -> Send: ...
 
 class Receiver(_Link):
     def __init__(
         self, engine: Engine, executor: Executor, parts: LinkParts, ring_address: int, /
     ) -> None: ...
-    def start(self, extent: Extent, /) -> Grant: ...
+    def start(self, leg: int, spans: Sequence[_Span], /) -> Grant: ...

@@ -11,7 +11,14 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 
 from pdxfer import errors
 from pdxfer.cache.layout.shard import Shard
-from pdxfer.cache.layout.spec import MAX_TABLES, MAX_TOKENS, KVSpec, LayerSpec, TensorSpec
+from pdxfer.cache.layout.spec import (
+    MAX_TABLES,
+    MAX_TOKENS,
+    KVSpec,
+    LayerSpec,
+    TableSpec,
+    TensorSpec,
+)
 from pdxfer.errors import PdxferError, ProtocolError
 from pdxfer.transport.wire.codec import pack, unpack
 
@@ -20,9 +27,17 @@ MAX_NAME = 1024
 _MAX_TEXT = 1000
 # These keep their class on the other side. Any other cause arrives as Aborted.
 _SHARED_ERRORS = (
-    *(errors.ChecksumMismatch, errors.OutOfBlocks, errors.Overloaded, errors.PeerLost),
-    *(errors.ProtocolError, errors.Rejected, errors.SpecMismatch, errors.Timeout),
-    *(errors.Preempted, errors.TransportError, errors.Unsupported),
+    errors.ChecksumMismatch,
+    errors.OutOfBlocks,
+    errors.Overloaded,
+    errors.PeerLost,
+    errors.Preempted,
+    errors.ProtocolError,
+    errors.Rejected,
+    errors.SpecMismatch,
+    errors.Timeout,
+    errors.TransportError,
+    errors.Unsupported,
 )
 
 
@@ -73,6 +88,10 @@ class Hello(Message):
     lane: LaneChoice = "auto"
     checksums: bool = False
     rendezvous: Annotated[str, Field(pattern="^[0-9a-f]{32}$")] | None = None
+    knows: Annotated[list[Text], Field(max_length=256)] = []
+    """The features that this release has. See features.py."""
+    needs: Annotated[list[Text], Field(max_length=256)] = []
+    """Those that a peer must have in order to read this spec and shard rightly."""
 
 
 class SharedGpuMemory(Message):
@@ -104,7 +123,7 @@ class Keys(Message):
     slot_bytes: Annotated[int, Field(ge=64, le=4 << 20, multiple_of=64)]
     blocks: Annotated[dict[Name, Count], Field(max_length=MAX_TABLES)]
     views: bytes
-    """For each part of the route, as int64: region, address, block, token and head stride."""
+    """For each piece of the route, as int64: region, address, block, token and head stride."""
     token: bytes | None = None
     sees_process: bool = False
     """Whether decode could see prefill's process end, which alone proves that its GPU stopped."""
@@ -241,7 +260,13 @@ def decode(frame: bytes) -> Message | None:
 
 
 def spec_fields(spec: KVSpec) -> dict[str, Any]:
-    return dataclasses.asdict(spec)
+    fields = dataclasses.asdict(spec)
+    # The first release looks for a window only in its layer, and not in the layer's table.
+    for layer in range(spec.total_layers) if spec.table_specs else ():
+        if window := spec.layer(layer).window:
+            own = fields["layer_specs"].setdefault(layer, dataclasses.asdict(LayerSpec()))
+            own["window"] = window
+    return fields
 
 
 def shard_fields(shard: Shard, layers: range) -> dict[str, Any]:
@@ -261,8 +286,17 @@ def read_spec_and_shard(hello: Hello) -> tuple[KVSpec, Shard]:
             layer: build(LayerSpec, fields, tensors=tensors(fields["tensors"]))
             for layer, fields in hello.spec["layer_specs"].items()
         }
-        side_tensors = tensors(hello.spec["side_tensors"])
-        spec = build(KVSpec, hello.spec, layer_specs=layer_specs, side_tensors=side_tensors)
+        table_specs = {
+            name: build(TableSpec, fields)
+            for name, fields in hello.spec.get("table_specs", {}).items()
+        }
+        spec = build(
+            KVSpec,
+            hello.spec,
+            layer_specs=layer_specs,
+            side_tensors=tensors(hello.spec["side_tensors"]),
+            table_specs=table_specs,
+        )
         return spec, build(Shard, hello.shard)
     except (PdxferError, AttributeError, KeyError, TypeError, RecursionError) as error:
         raise ProtocolError(printable(f"A hello has a spec that cannot be: {error}")) from None

@@ -26,7 +26,7 @@ void expect(bool holds, const char* what) {
 // A random pool, ring and grant on decode's side.
 struct Scene {
   Scene() : ring{int64_t(1 + below(4)), int64_t(256 << below(4))} {
-    const int64_t size = route.src_block_size = route.dst_block_size = 1 + below(8);
+    const int64_t size = route.tables.emplace_back().dst_block_rows = 1 + below(8);
     for (int64_t layer = 0, pieces = 1 + below(4); pieces--; layer += below(2)) {
       const int64_t heads = 1 + below(3), row = 1 + below(70);
       const std::vector<char>& tensor = tensors.emplace_back(kBlocks * size * heads * row, kCanary);
@@ -40,12 +40,14 @@ struct Scene {
     std::vector<int64_t> ids(kBlocks);
     std::iota(ids.begin(), ids.end(), 0);
     std::shuffle(ids.begin(), ids.end(), generator);
-    extent.end = 1 + below(6 * size);
-    extent.starts = {int64_t(below(extent.end))};
-    extent.dst_ids = {{ids.begin(), ids.begin() + (extent.end + size - 1) / size}};
+    const int64_t end = 1 + below(6 * size);
+    extent.spans = {
+        {{ids.begin(), ids.begin() + (end + size - 1) / size}, int64_t(below(end)), end}};
     slots.assign(ring.slots, std::vector<char>(ring.slot_bytes, kFrame));
     landed.assign(tensors.size(), std::vector<int>(kBlocks * size));
   }
+
+  const Span& span() const { return extent.spans[0]; }
 
   // What an honest prefill could send next.
   Notice next_notice() const {
@@ -53,12 +55,11 @@ struct Scene {
     notice.header.slot = below(ring.slots);
     int64_t room = ring.slot_bytes;
     for (uint32_t piece = 0; piece < route.pieces.size(); ++piece) {
-      const int64_t start =
-          extent.starts[0] + std::reduce(landed[piece].begin(), landed[piece].end());
-      if (start == extent.end) continue;
+      const int64_t start = span().start + std::reduce(landed[piece].begin(), landed[piece].end());
+      if (start == span().end) continue;
       Entry entry{};
       entry.piece = piece, entry.lane = below(4) ? Lane::packed : Lane(below(kLanes));
-      entry.start = start, entry.end = start + 1 + below(extent.end - start);
+      entry.start = start, entry.end = start + 1 + below(span().end - start);
       const int64_t bytes = Dense::slot_bytes(route.pieces[piece].copy, entry.end - entry.start);
       if (bytes > room && below(8)) continue;  // and now and then one that does not fit
       room -= bytes;
@@ -69,17 +70,17 @@ struct Scene {
 
   // Only granted tokens are written or counted, each once, and complete means all of them.
   void check(const Grant& grant) {
-    const int64_t size = route.dst_block_size;
+    const int64_t size = route.tables[0].dst_block_rows;
     bool all_landed = true;
     for (size_t piece = 0; piece < tensors.size(); ++piece) {
       const TensorCopy& copy = route.pieces[piece].copy;
       for (int64_t token = 0; token < kBlocks * size; ++token) {
-        const bool granted = token >= extent.starts[0] && token < extent.end;
+        const bool granted = token >= span().start && token < span().end;
         expect(landed[piece][token] <= granted, "a token is counted twice, or outside the grant");
         if (!granted) continue;
         all_landed &= landed[piece][token];
         for (int64_t head = 0; head < copy.heads; ++head) {
-          const int64_t at = extent.dst_ids[0][token / size] * copy.dst.block_stride +
+          const int64_t at = span().dst_ids[token / size] * copy.dst.block_stride +
                              token % size * copy.dst.token_stride + head * copy.dst.head_stride;
           std::fill_n(tensors[piece].begin() + at, copy.row_bytes, kCanary);
         }
