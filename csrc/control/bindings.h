@@ -41,7 +41,7 @@ inline void bind_control(nanobind::module_& module) {
       .def("close", &Poller::close);
   nb::class_<ZmqSocket>(module, "ZmqSocket")
       .def(nb::init<const std::string&, uintptr_t>())
-      .def("has_frames", &ZmqSocket::has_frames)
+      .def("events", &ZmqSocket::events)
       .def("send",
            [](ZmqSocket& self, const nb::bytes& routing_id, const nb::bytes& frame) {
              return self.send({routing_id.c_str(), routing_id.size()},

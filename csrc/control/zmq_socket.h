@@ -37,11 +37,12 @@ class ZmqSocket {
       : library_(dlopen(library.c_str(), RTLD_LAZY | RTLD_NOLOAD)),
         socket_(reinterpret_cast<void*>(socket)) {}
 
-  bool has_frames() {
+  // Whether a frame can be received and whether one can be sent, as ZMQ_POLLIN and ZMQ_POLLOUT.
+  int events() {
     int events = 0;
     size_t size = sizeof events;
     again_if_interrupted([&] { return getsockopt_(socket_, kEvents, &events, &size); });
-    return events & kPollIn;
+    return events;
   }
 
   // Returns 0 or an error number. `routing_id` is empty unless the socket is a ROUTER.
@@ -74,7 +75,7 @@ class ZmqSocket {
 
  private:
   // From zmq.h, whose binary interface has been stable since libzmq 4.2.
-  static constexpr int kEvents = 15, kPollIn = 1, kDontWait = 1, kSendMore = 2;
+  static constexpr int kEvents = 15, kDontWait = 1, kSendMore = 2;
   struct alignas(void*) Message {
     unsigned char bytes[64];
   };

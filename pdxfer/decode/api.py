@@ -78,11 +78,10 @@ class Decode(Role):
         tokens = whole_number("tokens", tokens, 0, MAX_TOKENS)
         if source is None and not self.address:
             raise InvalidArgument("expect() needs `source`, as this decode does not listen.")
-        dial = None if source is None else self._dialler("source", source)
         with self._reactor.lock:
             self._check_style("expect()")
             self._protocol.check_unexpected(request_id)
-            sources = dial() if dial else []
+            sources = [] if source is None else self._dial("source", source)
             destination = Destination(self.pool, block_ids, tokens, cached_tokens, owned=False)
             self._style = "expect()"
             request = self._protocol.ask(request_id, sources, destination)
@@ -95,20 +94,18 @@ class Decode(Role):
         and prefill keeps it for as long as `renew` is called.
         """
         check_request_id(request_id)
-        dial = self._dialler("source", source)
         with self._reactor.lock:
             self._check_style("expect()")
             self._protocol.check_unexpected(request_id)
-            sources = dial()
+            sources = self._dial("source", source)
             self._style = "expect()"
             return Offer(self, self._protocol.ask(request_id, sources))
 
     def renew(self, request_id: str, source: Addresses) -> None:
         """Restarts the time-out of a request that waits at `source` while decode has no blocks."""
         message = Renew(request_id=check_request_id(request_id))
-        dial = self._dialler("source", source)
         with self._reactor.lock:
-            for peer in dial():
+            for peer in self._dial("source", source):
                 peer.send(message)
 
     def poll_offer(self) -> "Offer | None":

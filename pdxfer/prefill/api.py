@@ -65,12 +65,11 @@ class Prefill(Role):
         timeout = self._options.timeout_or_default(timeout)
         tokens = whole_number("tokens", tokens, 0, MAX_TOKENS)
         request_id, packed = check_request_id(request_id), pack_mapping("metadata", metadata)
-        dial = None if to is None else self._dialler("to", to)
         source = Source(peers.links.engine, peers.links.contexts, block_ids, tokens)
         request = PrefillRequest(request_id, source, packed)
         with self._reactor.lock:
             peers.check_open()
-            self._protocol.begin(request, dial() if dial else None)
+            self._protocol.begin(request, None if to is None else self._dial("to", to))
         return Outgoing(self, request, timeout)
 
     def wanted(self) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from pdxfer.cache.pool import KVPool
 from pdxfer.errors import PdxferError, ProtocolError, TransportError
+from pdxfer.transport import descriptors
 from pdxfer.transport.control.addresses import interface_for
 from pdxfer.transport.control.reactor import Reactor
 from pdxfer.transport.data import _ucx
@@ -44,6 +45,7 @@ class Links:
             if peer.error:
                 return None
             try:
+                descriptors.check_room(f"a link to {peer}")
                 with ucx_errors():
                     link = make(interface_for(peer.local_host, peer.connection.peer_host))
                     with self.lock:

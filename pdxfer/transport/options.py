@@ -8,6 +8,7 @@ from pdxfer.checks import choice, flag, seconds, text_list, user_path
 from pdxfer.errors import AddressUnavailable, InvalidArgument
 from pdxfer.transport.control.addresses import Address, ip_of
 from pdxfer.transport.control.auth import SharedKey
+from pdxfer.transport.data.contexts import check_network_works
 from pdxfer.transport.data.paths import check_rdma
 from pdxfer.transport.wire.messages import LaneChoice, Transport
 
@@ -22,6 +23,7 @@ class RoleOptions(TypedDict, total=False):
     insecure: bool
     devices: Sequence[str] | None
     peer_timeout: float
+    refused_timeout: float | None
     trace: str | PathLike[str] | None
 
 
@@ -38,12 +40,16 @@ class Options:
         insecure: bool = False,
         devices: Sequence[str] | None = None,
         peer_timeout: float = 15,
+        refused_timeout: float | None = None,
         trace: str | PathLike[str] | None = None,
     ) -> None:
         self.transport: Transport = choice("transport", transport, get_args(Transport))
         self.lane: LaneChoice = choice("lane", lane, get_args(LaneChoice))
         self.timeout = seconds("timeout", timeout)
         self.peer_timeout = seconds("peer_timeout", peer_timeout)
+        self.refused_timeout = (
+            None if refused_timeout is None else seconds("refused_timeout", refused_timeout)
+        )
         self.checksums = flag("checksums", checksums)
         self.key = SharedKey.find(key, key_file)
         self.trace = None if trace in (None, "") else user_path("trace", trace)
@@ -53,6 +59,8 @@ class Options:
             raise InvalidArgument(
                 f"timeout is {timeout} and peer_timeout is {peer_timeout}. Both must be above 0."
             )
+        if self.transport != "auto":
+            check_network_works()
         if self.transport == "rdma":
             check_rdma()
 

@@ -7,7 +7,7 @@ from typing import Generic, Protocol, TypeVar
 
 from pdxfer.errors import PdxferError
 from pdxfer.transport.control.addresses import Address
-from pdxfer.transport.control.channel import ControlConnection
+from pdxfer.transport.control.connection import ControlConnection
 from pdxfer.transport.data.local_socket import LocalListener
 from pdxfer.transport.wire.messages import LaneChoice, Message, Transport, encode
 from pdxfer.transport.wire.routes import Rank, Route

@@ -20,11 +20,16 @@ from pdxfer.errors import (
     SpecMismatch,
     TransportError,
 )
+from pdxfer.transport import descriptors
 from pdxfer.transport.control.addresses import Address
-from pdxfer.transport.control.channel import Channel, ControlConnection
+from pdxfer.transport.control.connection import ControlConnection
+from pdxfer.transport.control.dialler import DialledConnection
+from pdxfer.transport.control.listener import Listener
 from pdxfer.transport.control.reactor import Reactor
+from pdxfer.transport.control.sockets import Sockets
 from pdxfer.transport.data._ucx import Event, EventKind
 from pdxfer.transport.data.local_socket import LocalListener
+from pdxfer.transport.forks import disown_in_children
 from pdxfer.transport.links import Links
 from pdxfer.transport.options import Options
 from pdxfer.transport.peer import LegT, LinkT, Negotiated, Peer
@@ -86,11 +91,14 @@ class Peers(Generic[LinkT, LegT]):
         self._epoch = secrets.token_hex(8)
         self._peers: dict[ControlConnection, Peer[LinkT, LegT]] = {}
         self._dialled: dict[Address, Peer[LinkT, LegT]] = {}
+        descriptors.check_room(f"a {self._role}")
         self.reactor = Reactor(f"pdxfer-{self._role}")
         self.links = Links(pool, options, self.reactor)
         self.reactor.watch(self.links.engine.events_fd, self._read_events)
         self.reactor.on_tick.append(self._tick)
-        self._channel = Channel(self.reactor, self, options.key, options.peer_timeout)
+        self._sockets = Sockets(self.reactor, options.key, options.peer_timeout)
+        self._listener = Listener(self._sockets, self)
+        disown_in_children(self)
 
     def start(self, listen: str | None) -> None:
         try:
@@ -105,16 +113,21 @@ class Peers(Generic[LinkT, LegT]):
         if self.closed:
             raise InvalidState(f"This {self._role} is closed.")
 
+    def disown(self) -> None:
+        self.reactor.disown()
+
     def dialled(self, address: Address) -> Peer[LinkT, LegT] | None:
         return self._dialled.get(address)
 
-    def dial(self, address: Address, resolved: Address) -> Peer[LinkT, LegT]:
+    def dial(self, address: Address) -> Peer[LinkT, LegT]:
         """The peer at an address, which may not have answered yet."""
         self.check_open()
         if address not in self._dialled:
-            self._check_room(len(self._peers) + 1)
-            other = "decode" if self._role == "prefill" else "prefill"
-            peer = self._add(self._channel.dial(resolved), f"{other} at {address}", address)
+            name = f"{'decode' if self._role == 'prefill' else 'prefill'} at {address}"
+            self._check_room(name, len(self._peers) + 1)
+            refused_timeout = self.options.refused_timeout
+            connection = DialledConnection(self._sockets, self, address, refused_timeout)
+            peer = self._add(connection, name, address)
             self._dialled[address] = peer
             self._greet(peer)
         return self._dialled[address]
@@ -152,7 +165,8 @@ class Peers(Generic[LinkT, LegT]):
         self.links.stop()
         with self.reactor.lock:
             self._read_events()
-        self._channel.close()
+        self._listener.close()
+        self._sockets.close()
         self.reactor.close()
         self.links.close()
 
@@ -172,7 +186,7 @@ class Peers(Generic[LinkT, LegT]):
                 case Hello() as hello:
                     self._read_hello(peer, hello)
                 case _ if not peer.negotiated:
-                    # ZeroMQ redials by itself, and delivers what was meant for the old connection.
+                    # It sent this before it learned that its old connection had ended.
                     raise PeerLost(f"This {self._role} has restarted, or has dropped {peer}.")
                 case Keys() | Ready() as message:
                     self._set_up_link(self.links, peer, message)
@@ -192,7 +206,7 @@ class Peers(Generic[LinkT, LegT]):
     def _listen(self, address: Address) -> None:
         resolved = self.options.check_may_listen(address)
         self._bound_host = resolved.host
-        self.address = Address(address.host, self._channel.listen(resolved))
+        self.address = Address(address.host, self._listener.listen(resolved))
 
     def _add(
         self, connection: ControlConnection, name: str, address: Address | None = None
@@ -202,9 +216,11 @@ class Peers(Generic[LinkT, LegT]):
         self._peers[connection] = peer
         return peer
 
-    def _check_room(self, peers: int) -> None:
+    def _check_room(self, name: str, peers: int) -> None:
         if peers > MAX_PEERS:
             raise Overloaded(f"This {self._role} has its limit of {MAX_PEERS} peers.")
+        unfinished = sum(not peer.connected for peer in self._peers.values())
+        descriptors.check_room(name, unfinished + 1)
 
     def _greet(self, peer: Peer[LinkT, LegT]) -> None:
         options, rank = self.options, self.protocol.rank
@@ -232,11 +248,11 @@ class Peers(Generic[LinkT, LegT]):
         if peer.negotiated:
             raise ProtocolError(f"{peer} said hello twice.")
         if not peer.address:
-            self._check_room(len(self._peers))
             peer.name = f"{hello.role} at {hello.name}"
         # This comes before the greeting, which such a peer would misread.
         check_peer_knows(self._needs, hello, peer.name)
         if not peer.address:
+            self._check_room(peer.name, len(self._peers))
             self._greet(peer)  # One that is refused is greeted too, to see the cause for itself.
         if hello.role == self._role:
             raise SpecMismatch(f"{peer} is a {hello.role} too. Connect a prefill to a decode.")

@@ -1,10 +1,8 @@
 """The calls that Prefill and Decode have in common."""
 
 import atexit
-import contextlib
 import os
 import threading
-from collections.abc import Callable
 from typing import Any, Self
 
 from pdxfer.cache.pool import KVPool
@@ -40,9 +38,9 @@ class Role:
     async def connect(self, address: Addresses, timeout: float | None = None) -> None:
         """Shakes hands with one peer or several, ahead of the first request."""
         timeout = self._options.timeout_or_default(timeout)
-        dial, changed = self._dialler("address", address), Signal()
+        changed = Signal()
         with self._reactor.lock:
-            peers = dial()
+            peers = self._dial("address", address)
             for peer in peers:
                 peer.waiters += 1
                 peer.changed.add(changed.notify)
@@ -85,6 +83,8 @@ class Role:
 
     async def close(self) -> None:
         """Aborts what is in flight, and ends the role's threads. May be called twice."""
+        if os.getpid() != self._pid:  # It is the parent's to close.
+            return
         closer = threading.Thread(target=self._shut_down_once, name="pdxfer-close")
         closer.start()
         try:
@@ -105,25 +105,19 @@ class Role:
     def __exit__(self, *_: object) -> None:
         blocking(self.close())
 
-    def _dialler(self, name: str, addresses: Addresses) -> Callable[[], list[Peer[Any, Any]]]:
-        """Looks up new host names now, which may be slow. Call the result under the lock."""
-        peers = self._peers
+    def _dial(self, name: str, addresses: Addresses) -> list[Peer[Any, Any]]:
+        """The peers at the addresses in the argument `name`. The caller holds the lock."""
         parsed = [Address.parse(address) for address in address_list(name, addresses)]
         if len(set(parsed)) < len(parsed):
             raise InvalidArgument(f"{name} has an address twice: {', '.join(map(str, parsed))}.")
-        numbers = {address: address for address in parsed}
-        for address in parsed:
-            if not peers.dialled(address):
-                with contextlib.suppress(OSError):  # ZeroMQ tries again, as it may appear later
-                    numbers[address] = address.resolved()
-        return lambda: [peers.dial(*pair) for pair in numbers.items()]
+        return [self._peers.dial(address) for address in parsed]
 
     def _shut_down(self) -> None:
         self._peers.shut_down()
         self._tally.close()
 
     def _shut_down_once(self) -> None:
-        if os.getpid() != self._pid:  # a forked child has none of the threads
+        if os.getpid() != self._pid:  # A forked child has none of the threads.
             return
         with self._closing:
             try:

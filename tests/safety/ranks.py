@@ -16,8 +16,7 @@ import psutil
 from children import DEADLINE, eventually
 
 import pdxfer
-from pdxfer.transport import peer
-from pdxfer.transport.control import channel
+from pdxfer.transport.peer import Peer
 from pdxfer.transport.wire import messages
 from safety.contents import CANARY, POISON, Contents
 
@@ -60,8 +59,8 @@ class Rank(logging.Handler):
     def address(self):
         return self.role.address
 
-    async def connect(self, address):
-        await self.role.connect(address)
+    async def connect(self, address, timeout=None):
+        await self.role.connect(address, timeout)
 
     def is_connected(self, address):
         return self.role.is_connected(address)
@@ -81,21 +80,21 @@ class Rank(logging.Handler):
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
 
     def record_messages(self):
-        send = channel.ControlConnection.send
+        send = Peer.send
 
-        def send_and_record(line, frame):
-            if frame and hasattr(messages.decode(frame), "transfer"):
-                self._said.append((send, line, frame))
-            send(line, frame)
+        def send_and_record(peer, message):
+            if hasattr(message, "transfer"):
+                self._said.append((send, peer, message))
+            send(peer, message)
 
-        channel.ControlConnection.send = send_and_record
+        Peer.send = send_and_record
 
     def repeat_messages(self):
         """Says again, in another order, all that it has said about requests."""
         with self.role._reactor.lock:
-            for send, line, frame in random.Random(0).sample(self._said, len(self._said)):
-                send(line, frame)
-        return {type(messages.decode(frame)).__name__ for _, _, frame in self._said}
+            for send, peer, message in random.Random(0).sample(self._said, len(self._said)):
+                send(peer, message)
+        return {type(message).__name__ for _, _, message in self._said}
 
     def lie(self, kind, **fields):
         """Changes some fields of each message of one kind, until told another lie."""
@@ -104,7 +103,7 @@ class Rank(logging.Handler):
             changes = fields if type(message).__name__ == kind else {}
             to.connection.send(messages.encode(message.model_copy(update=changes)))
 
-        peer.Peer.send = send
+        Peer.send = send
 
     def become_a_host(self):
         """Moves into a network namespace of its own, which ends with the process."""
@@ -196,6 +195,10 @@ class PrefillRank(Rank):
             await asyncio.sleep(0)
         if how == "abort":
             await sending.out.abort("the client left")
+        elif how == "abort elsewhere":
+            # The block is left while the other task's abort() is still waiting for the engine.
+            self._elsewhere = asyncio.create_task(sending.out.abort("the client left"))
+            await asyncio.sleep(0)
         elif how == "exception":
             sending.body.set_exception(ZeroDivisionError("in the forward pass"))
         elif how == "cancel":

@@ -11,6 +11,7 @@ from safety.ranks import LAYERS
 POINTS = ("before the grant", "between layers", "in mid-write", "after the last layer")
 BY_PREFILL = {
     "abort": "the client left",
+    "abort elsewhere": "the client left",
     "exception": "ZeroDivisionError: in the forward pass",
     "cancel": "CancelledError",
     "close": "prefill was closed",

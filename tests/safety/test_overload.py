@@ -84,7 +84,7 @@ def test_a_long_deadline_does_not_delay_a_short_one(cluster):
         offer(prefill, decode, name)
         decode.line_up(timeout)
     for waiting in (decode.begin("granted", "short"), prefill.begin("outcome", "short")):
-        with pytest.raises(OutOfBlocks, match=r"0 are free after 0\.1 s in line"):
+        with pytest.raises(OutOfBlocks, match=r"0 of 3 are free after 0\.1 s in line"):
             waiting()
     decode.let_go("holder")
     decode.granted("long")
@@ -96,7 +96,7 @@ def test_what_cannot_wait_is_refused_at_once(cluster):
     decode = cluster.start(AllocatingDecode, BLOCKS, max_pending=2, timeout=3600)
     offer(prefill, decode, "huge", 2 * SMALL)
     decode.line_up()
-    with pytest.raises(OutOfBlocks, match=f"the whole pool has {BLOCKS}"):
+    with pytest.raises(OutOfBlocks, match=f"larger than the whole pool.* of {BLOCKS} are"):
         prefill.outcome("huge")
 
     for name in ("rejected", "served", "one too many"):

@@ -34,11 +34,19 @@ class Address:
     def is_ipv6(self) -> bool:
         return ":" in self.host
 
-    def resolved(self) -> "Address":
-        """With a number for a host name, IPv4 if it has both. Raises OSError."""
+    @property
+    def is_number(self) -> bool:
+        """False for a host name."""
+        return self.is_ipv6 or re.fullmatch(r"\d+(\.\d+){3}", self.host) is not None
+
+    def all_resolved(self) -> list["Address"]:
+        """With numbers for a host name, those of IPv4 first. Raises OSError."""
         found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
-        best = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        return Address(str(best[4][0]), self.port)
+        addresses = dict.fromkeys(Address(str(entry[4][0]), self.port) for entry in found)
+        return sorted(addresses, key=lambda address: address.is_ipv6)
+
+    def resolved(self) -> "Address":
+        return self.all_resolved()[0]
 
 
 @functools.lru_cache(maxsize=4096)  # every request names its peers again

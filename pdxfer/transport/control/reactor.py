@@ -16,6 +16,7 @@ from collections.abc import Callable
 from io import FileIO
 
 from pdxfer._native import Poller
+from pdxfer.transport.forks import RefusingLock
 from pdxfer.waiting import Monitor, Sleeper
 
 log = logging.getLogger(__name__)
@@ -59,13 +60,18 @@ class Reactor(Monitor):
 
     def tick_soon(self) -> None:
         """For a deadline that has passed, and should not wait for the next tick."""
-        for callback in self.on_tick:
+        for callback in list(self.on_tick):
             self.soon(callback)
 
     def poll(self) -> None:
         """Handles what has arrived, on this thread. It costs a microsecond if nothing has."""
         if self._poller.has_work():
             self._take_turn()
+
+    def disown(self) -> None:
+        """Makes every call in a forked child raise, since each one locks or polls."""
+        refusing = RefusingLock()
+        vars(self).update(lock=refusing, poll=refusing.__enter__, soon=lambda _: None)
 
     def stop(self) -> None:
         """No callback runs after this. The caller does not hold the lock."""

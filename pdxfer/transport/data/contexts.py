@@ -10,9 +10,10 @@ from typing import Literal
 from pdxfer.cache.memory.copier import Copier
 from pdxfer.cache.memory.host_memory import HostMemory
 from pdxfer.cache.pool import KVPool, memory_of
-from pdxfer.errors import TransportError
+from pdxfer.errors import InvalidState, TransportError
 from pdxfer.transport.data import _ucx, gpu
 from pdxfer.transport.data.paths import UcxPath, UcxSettings
+from pdxfer.transport.forks import disown_in_children
 from pdxfer.unavailable import Unavailable
 
 log = logging.getLogger(__name__)
@@ -21,6 +22,8 @@ RING_SLOTS = 8
 SLOT_BYTES = 512 << 10
 
 Medium = Literal["host", "rdma", "tcp"]
+# UCX accepts connections on one thread for the whole process, and does not restart it in a child.
+_lacks_ucx_thread = False
 
 
 @dataclass(frozen=True)
@@ -78,9 +81,16 @@ class UcxContexts:
         self.regions, self.region_of = _regions(pool)
         self._devices = devices
         self._contexts: dict[UcxPath, Context] = {}
+        disown_in_children(self)
+
+    def disown(self) -> None:
+        global _lacks_ucx_thread
+        _lacks_ucx_thread = _lacks_ucx_thread or bool(self._contexts)
 
     def open(self, path: UcxPath) -> tuple[Context, _ucx.Connection]:
         """A new connection, not yet connected, and the context that it is in."""
+        if not (path.same_host and path.shared_segments):
+            check_network_works()
         if path not in self._contexts:
             self._contexts[path] = Context(path, self._devices, self.regions, self.copier)
         try:
@@ -94,6 +104,14 @@ class UcxContexts:
     def close(self) -> None:
         self._contexts.clear()
         self.copier.close()
+
+
+def check_network_works() -> None:
+    if _lacks_ucx_thread:
+        raise InvalidState(
+            "This process was forked from one whose roles had peers, so its UCX cannot use a "
+            "network. Fork before any role connects, or start processes with 'spawn'."
+        )
 
 
 @contextlib.contextmanager

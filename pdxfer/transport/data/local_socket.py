@@ -20,6 +20,7 @@ from collections.abc import Sequence
 import psutil
 
 from pdxfer.errors import ProtocolError
+from pdxfer.transport.forks import disown_in_children
 
 _TOKEN_BYTES = 16
 _MOST_FDS = 8
@@ -46,6 +47,7 @@ def _holds_files(process: psutil.Process) -> bool:
 class LocalSocket:
     def __init__(self, connected: socket.socket) -> None:
         self._socket = connected
+        disown_in_children(self)
         credentials = connected.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         self._pid, user, group = struct.unpack("iII", credentials)  # 0 in another PID namespace
         is_other = user != os.geteuid() and group != os.getegid()
@@ -86,11 +88,15 @@ class LocalSocket:
             return None
         return os.strerror(ctypes.get_errno())
 
+    def disown(self) -> None:
+        """A forked child writes nothing, so it must not hide its parent's end from the peer."""
+        self._socket.close()
+
     def close(self) -> None:
         with contextlib.suppress(OSError):
             self._socket.send(_FAREWELL, socket.MSG_NOSIGNAL)
         with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)  # a forked child may hold a copy
+            self._socket.shutdown(socket.SHUT_RDWR)  # Native code may have forked with a copy.
         self._socket.close()
 
 

@@ -1,0 +1,55 @@
+"""A forked child never hangs on what it inherits, and never disturbs its parent."""
+
+import subprocess
+import sys
+
+from children import DEADLINE
+
+# It is a program of its own, so that the child ends as a user's would, through the interpreter.
+PROGRAM = """
+import os, sys
+import pdxfer
+from pdxfer import Decode, KVPool, Prefill, blocking
+
+spec = pdxfer.KVSpec("m", layers=1, kv_heads=1, head_dim=64)
+
+def transfer(prefill, decode):
+    with decode.expect("r", [0], 16) as incoming:
+        with prefill.send("r", [0], 16, decode.address) as out:
+            out.layer(0)
+        blocking(incoming.done())
+
+def refusal(call):
+    try:
+        call()
+    except pdxfer.InvalidState as error:
+        return "forked" in str(error)
+
+with Prefill(KVPool(spec, 2)) as prefill, Decode(KVPool(spec, 2)) as decode:
+    transfer(prefill, decode)
+    incoming, out = decode.expect("open", [1], 16), prefill.send("open", [1], 16, decode.address)
+    if not os.fork():
+        assert refusal(lambda: prefill.send("r", [0], 16, decode.address))
+        assert refusal(lambda: decode.expect("r", [0], 16))
+        assert refusal(lambda: incoming.finished)
+        assert refusal(lambda: blocking(incoming.done()))
+        assert refusal(lambda: blocking(out.abort()))
+        assert refusal(lambda: Prefill(KVPool(spec, 1), transport="tcp"))
+        with Prefill(KVPool(spec, 1)) as own_prefill, Decode(KVPool(spec, 1)) as own_decode:
+            transfer(own_prefill, own_decode)
+        sys.exit(0)
+    assert os.wait()[1] == 0
+    with incoming:
+        with out:
+            out.layer(0)
+        blocking(incoming.done())
+    transfer(prefill, decode)
+print("both ended")
+"""
+
+
+def test_a_child_is_refused_its_parents_roles_and_can_make_its_own_on_this_host():
+    ended = subprocess.run(
+        [sys.executable, "-c", PROGRAM], capture_output=True, text=True, timeout=DEADLINE
+    )
+    assert ended.stdout == "both ended\n", ended.stderr
