@@ -154,13 +154,8 @@ def test_stored_tokens_can_be_resumed_in_the_next_turn(name):
 @pytest.mark.parametrize(
     ("name", "changes", "why"),
     [
-        ("mamba", {}, r"\(mamba\) has state-space layers"),
+        ("rwkv", {}, r"\(rwkv\) has recurrent layers"),
         ("openai-gpt", {}, r"\(openai-gpt\) cannot be resumed exactly"),
-        (
-            "deepseek_v32",
-            MODELS["deepseek_v3"][1],
-            r"\(deepseek_v32\) .* more than keys and values",
-        ),
     ],
 )
 def test_a_family_that_cannot_be_resumed_is_refused_by_name(name, changes, why):

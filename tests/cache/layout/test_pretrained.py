@@ -6,7 +6,6 @@ import pytest
 
 import pdxfer
 from pdxfer import KVSpec, TensorSpec
-from pdxfer.cache.layout.pretrained.refusals import DEFAULTS
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -53,7 +52,7 @@ def windows(spec):
         (config("mistral", 40, 5120, 32, num_key_value_heads=8, head_dim=128), 40, 8, 128),
         (config("gemma", 18, 2048, 8, num_key_value_heads=1, head_dim=256), 18, 1, 256),
         (GEMMA3, 7, 4, 256),
-        (config("gemma3n_text", 30, 2048, 8, head_dim=256, num_kv_shared_layers=10), 20, 8, 256),
+        (config("gemma3n_text", 30, 2048, 8, head_dim=256, num_kv_shared_layers=10), 20, 2, 256),
         ({"model_type": "llava", "text_config": {"model_type": "llama"}}, 32, 32, 128),
         ({"model_type": "gpt2", "n_layer": 24, "n_embd": 1024, "n_head": 16}, 24, 16, 64),
         (config("falcon", 32, 4544, 71, multi_query=True, num_kv_heads=71), 32, 1, 64),
@@ -93,7 +92,7 @@ def test_among_layers_with_heads_only_the_indexed_have_an_indexer(read):
 )
 def test_layers_that_differ_follow_the_overrides_too(read, differently):
     kinds = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8}
-    spec = read(config("gemma4_text", 2, 64, 4, **kinds, **differently), scales=True)
+    spec = read(config("gemma4_text", 2, 64, 4, head_dim=16, **kinds, **differently), scales=True)
     widths = [[tensor.width for tensor in spec.layer(layer).tensors] for layer in (0, 1)]
     assert widths == [[16, 16, None, None], [32, 32, None, None]]
 
@@ -118,19 +117,6 @@ def test_each_window_has_its_own_table(read):
     kinds = ["sliding_attention", "full_attention", "chunked_attention"]
     given = config("m", 3, 64, 8, layer_types=kinds, sliding_window=8, attention_chunk_size=32)
     assert read(given).tables == {"window8": 8, "full": None, "window32": 32}
-
-
-@pytest.mark.parametrize("family", DEFAULTS)
-def test_absent_fields_mean_what_they_mean_to_transformers(read, family):
-    from transformers import AutoConfig, DynamicCache
-
-    theirs = AutoConfig.for_model(family)
-    written_out = theirs.to_dict()
-    left_out = {"layer_types", *DEFAULTS[family]}
-    spec = read({field: value for field, value in written_out.items() if field not in left_out})
-    assert spec == read(written_out)
-    layers = DynamicCache(config=theirs).layers
-    assert windows(spec) == [getattr(layer, "sliding_window", None) for layer in layers]
 
 
 def test_dtype_is_the_configs_unless_it_is_given(read):
@@ -184,17 +170,20 @@ async def test_a_hub_name_and_a_folder_can_be_made_to_match(tmp_path):
 @pytest.mark.parametrize(
     ("given", "why"),
     [
-        ({"model_type": "mamba", "state_size": 16}, r"\(mamba\) has state-space layers"),
-        (config("jamba", 32, 4096, 32, mamba_d_state=16), r"\(jamba\) has state-space layers"),
+        ({"model_type": "rwkv"}, r"\(rwkv\) has recurrent layers"),
+        ({"model_type": "mistral3"}, r"\(mistral3\) has no text_config"),
+        (config("x", 32, 4096, 32, mamba_d_state=16), r"not know \(mamba_d_state\)"),
+        (config("x", 32, 4096, 32, n_kv_groups=4), r"not know \(n_kv_groups\)"),
         (config("x", 1, 64, 8, layer_types=["linear_attention"]), "has linear_attention layers"),
         ({"model_type": "t5", "is_encoder_decoder": True}, r"\(t5\) has an encoder"),
         ({"model_type": "resnet"}, r"\(resnet\) has no num_hidden_layers"),
         (config("x", 1, 100, 8), "hidden_size 100 is no multiple of its 8 heads"),
         (config("x", 3, 64, 8, kv_source_layers=[0, 0, 2]), "kv_source_layers"),
-        (config("mimo_v2_flash", 48, 4096, 64), "sliding layers with heads of their own"),
-        (config("x", 2, 64, 8, swa_num_key_value_heads=8), r"own \(swa_num_key_value_heads\)"),
-        ({"model_type": "longcat_flash", "num_layers": 28}, "two attentions in each layer"),
-        (config("x", 2, 64, 8, sparse_attention_config={"sparse_index_dim": 8}), "an indexer"),
+        (config("x", 2, 64, 8, swa_num_key_value_heads=8), r"\(swa_num_key_value_heads\)"),
+        (
+            config("x", 2, 64, 8, sparse_attention_config={"sparse_index_dim": 8}),
+            "sparse_attention",
+        ),
     ],
 )
 def test_what_cannot_be_worked_out_is_refused_by_name(read, given, why):

@@ -11,6 +11,7 @@ from pdxfer.errors import InvalidArgument, Unsupported
 
 _NAME = "config.json"
 _LONGEST = 16 << 20
+_FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)", re.ASCII)
 
 
@@ -47,6 +48,18 @@ def plain_subfolder(subfolder: object) -> str:
         raise InvalidArgument(f"subfolder is {subfolder!r}, and must be a path.")
     plain = os.path.normpath(subfolder or ".")
     return "" if plain == "." else plain
+
+
+def weights_dtype(name: str, subfolder: str) -> str | None:
+    """The dtype of a local model's weights, which is what transformers loads it in by default."""
+    files = sorted(Path(name, subfolder).glob("model*.safetensors")) if Path(name).is_dir() else []
+    try:
+        with files[0].open("rb") as file:
+            header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), _LONGEST)))
+        dtypes = (_FLOATS.get(tensor.get("dtype")) for tensor in header.values())
+        return next(filter(None, dtypes), None)
+    except (IndexError, OSError, ValueError, AttributeError, TypeError):
+        return None
 
 
 def _download(name: str, revision: str | None, subfolder: str) -> Path:

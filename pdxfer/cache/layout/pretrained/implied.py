@@ -14,8 +14,11 @@ from pdxfer.cache.layout.pretrained.layer_types import (
     COMPRESSED_SPARSE,
     FULL,
     HEAVILY_COMPRESSED,
+    INDEXED,
+    SLIDING,
     layer_types,
     layers_with_rope,
+    nas_attentions,
 )
 from pdxfer.errors import InvalidArgument, PdxferError
 
@@ -30,6 +33,8 @@ _RENAMED = {
     },
     "lfm2": {"block_ff_dim": "intermediate_size"},
     "dbrx": {"attn_config.kv_n_heads": "num_key_value_heads"},
+    "mpt": {"attn_config.kv_n_heads": "num_key_value_heads"},
+    "bailing_hybrid": {"short_conv_kernel_size": "linear_conv_kernel_dim"},
     "bloom": {"n_embed": "hidden_size"},
     "falcon": {"n_embed": "hidden_size", "n_head_kv": "num_kv_heads"},
     "minimax_m3_vl_text": {
@@ -59,18 +64,8 @@ def with_one_spelling(config: Config) -> Config:
         ) is not None:
             changes |= {newer: value} if section else {newer: value, older: None}
     config = config.replace(**changes)
-    if config.family.name == "deepseek_v4":
-        return _deepseek_v4(config)
-    if config.family.name.startswith("gemma4"):
-        return _gemma4(config)
-    if config.family.name in ("falcon", "gpt_bigcode"):
-        return _multi_query(config)
-    if config.family.name == "gemma" and config.get("hidden_act") == "gelu":
-        return config.replace(hidden_act="gelu_pytorch_tanh")
-    if config.family.name == "minimax_m2" and (rotary := config.number("rotary_dim")):
-        factor = config.get("partial_rotary_factor") or rotary / config.need("head_dim")
-        return config.replace(partial_rotary_factor=factor)
-    return config
+    complete = _COMPLETIONS.get(config.family.name)
+    return complete(config) if complete else config
 
 
 def layer_overrides(config: Config) -> dict[int, dict[str, Any]]:
@@ -123,6 +118,93 @@ def _multi_query(config: Config) -> Config:
     heads = config.number("num_kv_heads") or config.need("num_attention_heads")
     one_head = config.flag("multi_query") and not config.flag("new_decoder_architecture")
     return config.replace(num_key_value_heads=1 if one_head else heads, num_kv_heads=None)
+
+
+def _gemma(config: Config) -> Config:
+    is_misnamed = config.get("hidden_act") == "gelu"
+    return config.replace(hidden_act="gelu_pytorch_tanh") if is_misnamed else config
+
+
+def _minimax_m2(config: Config) -> Config:
+    if config.get("partial_rotary_factor") or not (rotated := config.number("rotary_dim")):
+        return config
+    return config.replace(partial_rotary_factor=rotated / config.need("head_dim"))
+
+
+def _mimo_v2(config: Config) -> Config:
+    before = config.number("sliding_window_size")  # it leaves out the token that is computed
+    return config.replace(sliding_window=before + 1) if before else config
+
+
+def _longcat(config: Config) -> Config:
+    """Each of its layers has two attentions."""
+    halves = config.number("num_hidden_layers") or 2 * config.need("num_layers")
+    return config.replace(num_hidden_layers=halves, num_layers=None)
+
+
+def _bailing(config: Config) -> Config:
+    heads = config.need("num_attention_heads")
+    head_dim = config.number("linear_head_dim") or config.need("head_dim")
+    return config.replace(linear_num_heads=heads, linear_head_dim=head_dim)
+
+
+def _olmo_hybrid(config: Config) -> Config:
+    heads = config.need("num_attention_heads")
+    key_heads = config.number("linear_num_key_heads") or heads
+    key_dim = config.number("linear_key_head_dim")
+    key_dim = key_dim or 3 * config.need("hidden_size") // (4 * key_heads)
+    return config.replace(
+        linear_num_key_heads=key_heads,
+        linear_num_value_heads=config.number("linear_num_value_heads") or heads,
+        linear_key_head_dim=key_dim,
+        linear_value_head_dim=config.number("linear_value_head_dim") or 2 * key_dim,
+    )
+
+
+def _zamba2(config: Config) -> Config:
+    """Its attention reads the hidden state and the embedding side by side."""
+    return config.replace(
+        head_dim=2 * config.need("hidden_size") // config.need("num_attention_heads")
+    )
+
+
+def _dbrx(config: Config) -> Config:
+    return config.replace(num_key_value_heads=config.number("num_key_value_heads") or 1)
+
+
+def _modernbert(config: Config) -> Config:
+    """Its encoder's window reaches both ways, and the decoder keeps the half that looks back."""
+    return config.replace(sliding_window=config.need("local_attention") // 2)
+
+
+def _dots3(config: Config) -> Config:
+    """Published files give the sliding layers' sizes in fields of their own."""
+    if "per_layer_config" in config.given:
+        return config
+    head_dim = config.number("swa_head_dim") or 256
+    unrotated = config.number("swa_qk_nope_head_dim") or 192
+    own = {
+        "kv_lora_rank": config.number("swa_kv_lora_rank") or 1024,
+        "qk_rope_head_dim": config.number("swa_qk_rope_head_dim") or head_dim - unrotated,
+    }
+    kinds = layer_types(config) or []
+    if config.flag("use_dsa") is not False:
+        kinds = [INDEXED if kind == FULL else kind for kind in kinds]
+    return config.replace(
+        layer_types=kinds or None,
+        sliding_window=config.get("sliding_window") or config.get("sliding_window_size") or 512,
+        per_layer_config={at: own for at, kind in enumerate(kinds) if kind == SLIDING},
+    )
+
+
+def _nemotron_nas(config: Config) -> Config:
+    heads = config.need("num_attention_heads")
+    by_layer = {
+        layer: {"num_key_value_heads": heads // attention.need("n_heads_in_group")}
+        for layer, attention in enumerate(nas_attentions(config))
+        if attention
+    }
+    return config.replace(per_layer_config=by_layer)
 
 
 def _gemma4(config: Config) -> Config:
@@ -190,6 +272,24 @@ def _default_indexer_types(config: Config) -> list[str]:
     return indexer_types(config.replace(indexer_types=None))
 
 
+_COMPLETIONS: dict[str, Callable[[Config], Config]] = {
+    "bailing_hybrid": _bailing,
+    "dbrx": _dbrx,
+    "deepseek_v4": _deepseek_v4,
+    "dots3_note_text": _dots3,
+    "falcon": _multi_query,
+    "gemma": _gemma,
+    "gemma4_text": _gemma4,
+    "gemma4_unified_text": _gemma4,
+    "gpt_bigcode": _multi_query,
+    "longcat_flash": _longcat,
+    "mimo_v2_flash": _mimo_v2,
+    "minimax_m2": _minimax_m2,
+    "modernbert-decoder": _modernbert,
+    "nemotron-nas": _nemotron_nas,
+    "olmo_hybrid": _olmo_hybrid,
+    "zamba2": _zamba2,
+}
 _IMPLIED: dict[str, Callable[[Config], Any]] = {
     "head_dim": _head_dim,
     "num_key_value_heads": lambda config: config.need("num_attention_heads"),

@@ -59,10 +59,8 @@ def layer_types(config: Config) -> list[str] | None:
         kinds = listed
     elif rule:
         kinds = rule(config)
-    elif config.family.known and "layer_types" not in config.family.defaults:
-        kinds = (
-            _all_slide(config) if "sliding_window" in config.family.defaults else _all(FULL)(config)
-        )
+    elif config.family.known and config.saved_name("layer_types") not in config.family.defaults:
+        kinds = _all(FULL)(config)
     else:
         return None
     kinds = [_OLDER_NAMES.get(str(kind), str(kind)) for kind in kinds]
@@ -187,6 +185,40 @@ def _bamba(config: Config, layer: int) -> str:
     return FULL if layer in (config.listed("attn_layer_indices") or ()) else LINEAR
 
 
+def _beam(config: Config, layer: int) -> str:
+    return SLIDING if (layer + 1) % 6 and layer < config.layers - 1 else FULL
+
+
+def _cohere2_moe(config: Config, layer: int) -> str:
+    dense = config.number("first_k_dense_replace", 0) or 0
+    if layer < dense:
+        return SLIDING if (layer + 1) % config.need("prefix_dense_sliding_window_pattern") else FULL
+    return SLIDING if (layer - dense + 1) % config.need("sliding_window_pattern") else FULL
+
+
+def _flint(config: Config, layer: int) -> str:
+    return FULL if layer < 2 or layer % 4 == 1 or layer == config.layers - 1 else SLIDING
+
+
+def _muse(config: Config, layer: int) -> str:
+    return SLIDING if (config.layers - 1 - layer) % 4 else FULL
+
+
+def nas_attentions(config: Config) -> list[Config | None]:
+    """Each layer's attention in a model that was pruned by a search, or None where it has none."""
+    attentions: list[Config | None] = []
+    for block in config.by_layer("block_configs") or [None]:
+        if not isinstance(block, dict):
+            raise config.refusal("no block_configs")
+        own = config.replace(**config.replace(**block).section("attention"))
+        attentions.append(None if own.flag("no_op") or own.flag("replace_with_linear") else own)
+    return attentions
+
+
+def _nemotron_nas(config: Config) -> list[str]:
+    return [FULL if attention else NO_ATTENTION for attention in nas_attentions(config)]
+
+
 def _jamba(config: Config, layer: int) -> str:
     is_attention = layer % config.need("attn_layer_period") == config.number("attn_layer_offset", 0)
     return FULL if is_attention else LINEAR
@@ -218,7 +250,7 @@ _FAMILIES_BY_RULE: list[tuple[Rule, str]] = [
     (_all(INDEXED), "axk2 deepseek_v32 glm_moe_dsa hy_v4 hy_v4_vl_text mistral_large4_text"),
     (_all(LINEAR), "falcon_mamba granitemoehybrid mamba mamba2"),
     (_all(HYBRID), "falcon_h1 zaya"),
-    (_all_slide, "ministral"),
+    (_all_slide, "ministral mistral mixtral phi3 qwen3_moe starcoder2"),
     (_later_layers_slide, "dots1 qwen2 qwen2_5_omni_text qwen2_5_vl_text qwen2_vl_text qwen3"),
     (_every(2), "gemma2 gpt_oss vaultgemma"),
     (_every(4), "olmo3"),
@@ -243,6 +275,11 @@ _FAMILIES_BY_RULE: list[tuple[Rule, str]] = [
     (_qwen2_moe, "qwen2_moe"),
     (_smollm3, "smollm3"),
     (_each(_bamba), "bamba"),
+    (_each(_beam), "beam"),
+    (_each(_cohere2_moe), "cohere2_moe"),
+    (_each(_flint), "flint"),
+    (_each(_muse), "muse_glimmer_text muse_spark_text"),
+    (_nemotron_nas, "nemotron-nas"),
     (_each(_jamba), "jamba"),
     (_each(_kimi_linear), "kimi_linear"),
     (_each(_lfm2), "lfm2"),

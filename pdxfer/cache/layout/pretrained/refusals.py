@@ -1,67 +1,92 @@
-"""What model families call things in config.json, and what they mean by leaving a field out."""
+"""The configurations whose cache the reader cannot be sure of, and so refuses by name."""
 
+import re
 from typing import Any
 
-SPELLINGS = {
-    "num_hidden_layers": ("n_layer", "n_layers", "num_layers"),
-    "num_attention_heads": ("n_head", "n_heads", "num_heads", "attention_heads"),
-    "num_key_value_heads": ("num_kv_heads", "n_head_kv", "multi_query_group_num"),
-    "hidden_size": ("n_embd", "n_embed", "d_model"),
-    "head_dim": ("kv_channels",),
-    "dtype": ("torch_dtype",),
-}
+from pdxfer.cache.layout.pretrained.config import Config, as_number
+from pdxfer.cache.layout.pretrained.families import SPELLINGS
+from pdxfer.cache.layout.pretrained.settings import is_ignored
 
-
-def _usual(layers: int, hidden: int, heads: int, **more: Any) -> dict[str, Any]:
-    return dict(num_hidden_layers=layers, hidden_size=hidden, num_attention_heads=heads, **more)
-
-
-# A nested text_config leaves out whatever equals its family's default. With a
-# `sliding_window_pattern` of n every n-th layer sees all tokens, and with 0 none does.
-_ALL_SLIDE = {"sliding_window_pattern": 0}
-_QWEN = {"use_sliding_window": False, "sliding_window": 4096, **_ALL_SLIDE}
-_GEMMA = _usual(26, 2304, 8, num_key_value_heads=4, head_dim=256, sliding_window=4096)
-_DEEPSEEK = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
-DEFAULTS: dict[str, dict[str, Any]] = {
-    "llama": _usual(32, 4096, 32),
-    "mistral": _usual(32, 4096, 32, num_key_value_heads=8, sliding_window=4096, **_ALL_SLIDE),
-    "mixtral": _usual(32, 4096, 32, num_key_value_heads=8, **_ALL_SLIDE),
-    "ministral": _ALL_SLIDE,
-    "phi3": _ALL_SLIDE,
-    "starcoder2": _ALL_SLIDE,
-    "qwen2": _usual(32, 4096, 32, max_window_layers=28, **_QWEN),
-    "qwen3": _usual(32, 4096, 32, max_window_layers=28, head_dim=128, **_QWEN),
-    "qwen3_moe": _usual(24, 2048, 32, num_key_value_heads=4, **_QWEN),
-    "gemma": _usual(28, 3072, 16, num_key_value_heads=16, head_dim=256),
-    "gemma2": _GEMMA | {"sliding_window_pattern": 2},
-    "gemma3_text": _GEMMA | {"sliding_window_pattern": 6},
-    "gpt2": _usual(12, 768, 12),
-    "gpt_bigcode": {"multi_query": True},
-    "falcon": _usual(32, 4544, 71, multi_query=True),
-    "deepseek_v2": _DEEPSEEK,
-    "deepseek_v3": _DEEPSEEK,
-    "deepseek_v32": _DEEPSEEK | {"index_head_dim": 128},
-}
-
-# What a spec cannot describe, by how the names of the fields that give it away begin.
-UNSUPPORTED = {
-    "state-space layers": ("mamba_", "ssm_", "state_size", "hybrid_override_pattern"),
-    "recurrent layers": ("lru_width", "rescale_every", "qk_dim_factor"),
-    "linear-attention layers": ("linear_attn_config", "linear_conv_kernel_dim", "attn_type_list"),
-    "convolution layers": ("conv_L_cache", "sconv_kernel_size"),
-    "an encoder and cross-attention": ("is_encoder_decoder", "add_cross_attention"),
-    "cross-attention layers": ("cross_attention_layers",),
-    "compressed attention": ("compress_rat",),
-}
-
-# What a spec can describe, but the usual fields would give wrongly. By how the name of the
-# family, or of a field, begins.
-IRREGULAR = {
-    "sliding layers with heads of their own": (
-        "mimo_v2",
-        "swa_num_key_value_heads",
-        "swa_head_dim",
+# Families of transformers that cache something other than their usual fields suggest.
+_FAMILIES = {
+    "recurrent layers with a cache of their own kind": "recurrent_gemma rwkv xlstm zamba zaya",
+    "convolutions inside its attention": "inkling_text inkling2_text inkling2_loop_text",
+    "layers that run more than once": "dory hrm_text",
+    "a memory in place of keys and values": "cpmant reformer xlm xlnet",
+    "a diffusion decoder, which writes a whole canvas of tokens at once": "diffusion_gemma",
+    "no cache of its own, since it drafts from another model's": (
+        "gemma4_assistant gemma4_unified_assistant"
     ),
-    "two attentions in each layer": ("longcat_flash",),
-    "an indexer in a section of its own": ("sparse_attention_config",),
+    "layers that share an indexer and its keys": "kolibri1_1",
+    "several transformers, each with a cache of its own": "blt",
 }
+_REASONS = {name: what for what, names in _FAMILIES.items() for name in names.split()}
+
+# Fields that give away such a cache in any family.
+_FIELDS = {
+    "is_encoder_decoder": "an encoder and cross-attention",
+    "add_cross_attention": "an encoder and cross-attention",
+    "cross_attention_layers": "cross-attention layers",
+    "ple_layer_ids": "n-gram embeddings with a state of their own",
+}
+
+# The rest is for families that transformers does not have. These are the fields that the reader
+# takes in their usual meaning, or that are known to leave the shape of the cache alone.
+_UNDERSTOOD = re.compile(
+    "|".join([*SPELLINGS, *(name for names in SPELLINGS.values() for name in names)])
+    + r"""
+    | layer_types | per_layer_config | attention_chunk_size | (use_)?sliding_window(_pattern)?
+    | max_window_layers | multi_query(_attention)? | v_head_dim | (q|kv)_lora_rank
+    | qk_(nope_|rope_)?head_dim | index_(head_dim|n_heads|topk) | indexer_types
+    | num_kv_shared_layers | (n|topk)_group | norm_head | parallel_attn | use_logn_attn
+    | .*(expert|moe|mlp|ffn|bias|norm|scal(e|ing|ar)|softcap|softmax|clip|rope|rotary).*
+    | .*(multiplier|_gate|_eps|_act|_token|intermediate).*
+    """,
+    re.VERBOSE,
+)
+# Any other field with one of these words in its name may well change that shape.
+_SUSPECT = re.compile(
+    r"""
+    kv | key | value | quer(y|ies) | head | group | gqa | mqa | mla | att(entio)?n | cache | window
+    | swa_ | sliding | local | chunk | state | ssm | mamba | linear | conv | recur | lru | loop
+    | steps | repeat | cycle | latent | _rank | compress | sparse | index | hybrid | cross | share
+    | cla(_|$) | block_(config|type) | layers | layer_(pattern|map|ids|idx|indices)
+    """,
+    re.VERBOSE,
+)
+
+
+def check_readable(model: Config, outer: Config | None) -> None:
+    for config in filter(None, (model, outer)):
+        if what := _REASONS.get(config.family.name):
+            raise config.refusal(what)
+        for field, what in _FIELDS.items():
+            if config.get(field):
+                raise config.refusal(f"{what} ({field})")
+    # Each multimodal family has a default language model of its own, which is seldom the default
+    # of that language model's family.
+    if outer and not model.given.keys() - {"dtype"}:
+        raise outer.refusal("no text_config")
+    if model.family.name == "mllama_text_model" and model.get("cross_attention_layers") is None:
+        raise model.refusal("cross-attention layers")
+    sources = model.by_layer("kv_source_layers") or ()
+    if any(as_number(source) != layer for layer, source in enumerate(sources)):
+        raise model.refusal("layers that use a part of another's cache (kv_source_layers)")
+    if not model.family.known:
+        _check_unknown_family(model)
+
+
+def _check_unknown_family(model: Config) -> None:
+    layers = model.layers
+    for field, value in model.given.items():
+        name = str(field).lower()
+        if _is_off(value) or is_ignored(name) or _UNDERSTOOD.fullmatch(name):
+            continue
+        if (field, model.family.name) == ("block_configs", "nemotron-nas"):
+            continue
+        if _SUSPECT.search(name) or (isinstance(value, list) and len(value) == layers > 3):
+            raise model.refusal(f"a field whose meaning pdxfer does not know ({field})")
+
+
+def _is_off(value: Any) -> bool:
+    return value is None or value is False or value in ([], {}, "")

@@ -1,0 +1,120 @@
+"""Lets a cache see the model's calls, of which transformers tells it too little.
+
+A cache is handed keys and values only. It does not learn of padding, of the end of a forward
+pass, at which states are final, or that `generate` has no token left to compute. So the first
+cache of a model puts hooks on it. They do nothing in calls with any other cache.
+"""
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+Arguments = dict[str, Any]
+
+# `generate` calls this method first, with the whole prompt, whichever way it then decodes.
+_GENERATE_HOOK = "_prepare_model_inputs"
+
+
+class Observer:
+    """A cache that the hooks call. Each method may change the arguments that it is given."""
+
+    @property
+    def _needs_hooks(self) -> bool:
+        """If not, a compiled forward pass leaves them out, and so stays one graph."""
+        raise NotImplementedError
+
+    def _before_generate(self, model: PreTrainedModel, prompt: Any, arguments: Arguments) -> None:
+        raise NotImplementedError
+
+    def _before_module(self, module: torch.nn.Module, arguments: Arguments) -> None:
+        """Called for the model and for the modules inside it, since a caller may enter at any."""
+        raise NotImplementedError
+
+    def _after_module(self) -> None:
+        raise NotImplementedError
+
+
+def install(model: Any) -> None:
+    if _GENERATE_HOOK in vars(model):
+        return
+    for module in {model, model.base_model, model.get_decoder()}:
+        module.register_forward_pre_hook(_before, with_kwargs=True)
+        module.register_forward_hook(_after, with_kwargs=True)
+    vars(model)[_GENERATE_HOOK] = _BeforeGenerate(model)
+
+
+def _observer(args: tuple[Any, ...], kwargs: Arguments) -> Observer | None:
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Observer):
+            return value
+    return None
+
+
+def _forward_observer(args: tuple[Any, ...], kwargs: Arguments) -> Observer | None:
+    cache = _observer(args, kwargs)
+    return (
+        None
+        if cache is None or (torch.compiler.is_compiling() and not cache._needs_hooks)
+        else cache
+    )
+
+
+def _before(
+    module: torch.nn.Module, args: tuple[Any, ...], kwargs: Arguments
+) -> tuple[tuple[Any, ...], Arguments] | None:
+    if (cache := _forward_observer(args, kwargs)) is None:
+        return None
+    return _begin_pass(cache, module, args, kwargs)  # type: ignore[no-any-return]
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _begin_pass(
+    cache: Observer, module: torch.nn.Module, args: tuple[Any, ...], kwargs: Arguments
+) -> tuple[tuple[Any, ...], Arguments]:
+    names = parameter_names(module)[: len(args)]
+    arguments = dict(zip(names, args, strict=False)) | kwargs
+    cache._before_module(module, arguments)
+    return (*(arguments.pop(name) for name in names), *args[len(names) :]), arguments
+
+
+def _after(module: torch.nn.Module, args: tuple[Any, ...], kwargs: Arguments, output: Any) -> None:
+    if (cache := _forward_observer(args, kwargs)) is not None:
+        _end_pass(cache)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _end_pass(cache: Observer) -> None:
+    cache._after_module()
+
+
+def parameter_names(module: torch.nn.Module) -> list[str]:
+    """Those of its class's `forward`, in their order. Compiling may have replaced its own."""
+    return _names_after_self(type(module).forward)
+
+
+@functools.cache
+def _names_after_self(method: Callable[..., Any]) -> list[str]:
+    parameters = list(inspect.signature(method).parameters.values())[1:]
+    return [one.name for one in parameters if one.kind is one.POSITIONAL_OR_KEYWORD]
+
+
+class _BeforeGenerate:
+    def __init__(self, model: PreTrainedModel) -> None:
+        # A strong reference would keep the weights until the next collection of cycles.
+        self._model = weakref.ref(model)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        model: Any = self._model()
+        prompt, name, arguments = getattr(type(model), _GENERATE_HOOK)(model, *args, **kwargs)
+        if (cache := _observer((), arguments)) is not None:
+            cache._before_generate(model, prompt, arguments)
+        return prompt, name, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model gets one that calls the copy."""
+        return type(self), (self._model(),)
