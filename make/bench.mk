@@ -7,4 +7,5 @@ bench: build
 	unshare --map-root-user --net sh -c 'ip link set lo up && \
 		$(BIN)/python benchmarks/compare.py --chart docs/throughput.svg $(ARGS)'
 	$(BIN)/python benchmarks/latency.py
+	$(BIN)/python benchmarks/busy.py
 	$(BIN)/python benchmarks/scaling.py
