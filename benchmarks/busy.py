@@ -1,7 +1,7 @@
 """One-block requests between engines that run Python flat out, as real ones do.
 
-Each side is idle and awaits, or is a busy loop that polls, or awaits beside a busy thread. The cases
-take turns, so that their ratios hold on a machine whose speed drifts.
+Each side is idle and awaits, or is a busy loop that polls, or awaits beside a busy thread. The
+cases take turns, so that their ratios hold on a machine whose speed drifts.
 """
 
 import argparse
