@@ -7,6 +7,8 @@ namespace pdxfer {
 namespace {
 
 constexpr int64_t kJobBytes = 256 << 10;
+// Runs that are shorter than this cost more for each byte.
+constexpr int64_t kShortestCutRun = 8 << 10;
 // Less than this is copied before a helper has woken.
 constexpr int64_t kSharedFromBytes = 1 << 20;
 
@@ -17,15 +19,19 @@ CopyRuns find_level(const std::string& name) {
   throw std::invalid_argument("this processor has no SIMD level named " + name);
 }
 
-// Cuts between blocks, so that runs stay whole.
+// Cuts between blocks, so that runs stay whole. A block that is larger than a job, as a state is,
+// is cut too, or one thread would still be copying it long after the others had finished.
 void cut_into_jobs(const CopyPlan& plan, std::vector<CopyPlan>& jobs) {
   const int64_t block = std::min(plan.src.block_size, plan.dst.block_size);
-  for (size_t tensor = 0; tensor < plan.tensors.size(); ++tensor) {
-    const int64_t step =
-        block * std::max<int64_t>(kJobBytes / (plan.tensors[tensor].token_bytes() * block), 1);
+  for (size_t index = 0; index < plan.tensors.size(); ++index) {
+    const TensorCopy& tensor = plan.tensors[index];
+    const int64_t rows = std::max<int64_t>(kJobBytes / tensor.token_bytes(), 1);
+    const int64_t within = std::max(rows, kShortestCutRun / tensor.row_bytes);
+    const int64_t blocks = block * std::max<int64_t>(rows / block, 1);
     for (int64_t at = plan.start, end; at < plan.end; at = end) {
-      end = std::min(at - at % block + step, plan.end);
-      jobs.push_back(plan.part(tensor, at, end));
+      end = std::min(at - at % block + blocks, plan.end);
+      if (rows < block && end - at >= 2 * within) end = at + within;
+      jobs.push_back(plan.part(index, at, end));
     }
   }
 }
