@@ -25,7 +25,7 @@ bench_app = typer.Typer()
 
 _WORKLOADS_HELP = (
     "One of bulk, gqa, scales, shard, mla and token (the default is all six), or of tp4-to-1, "
-    "nhd-to-hnd and 16-to-64. May be repeated."
+    "nhd-to-hnd, 16-to-64, hybrid, hybrid-16 and hybrid-tp4-to-2. May be repeated."
 )
 _OF_PREFILL = ("workload", "runs", "layers", "transport", "lane", "wrapped", "checksums", "as_json")
 

@@ -20,6 +20,7 @@ def test_every_workload_moves_its_bytes():
     names = [f"--workload={name}" for name in WORKLOADS]
     results = json.loads(subprocess.check_output([*BENCH, *SMALL, *names, "--json"]))
     layer_mib = {"scales": 260 / 32, "shard": 2, "mla": 2.25, "token": 1}
+    layer_mib |= {name: 2 + 48 / 1024 for name in WORKLOADS if "hybrid" in name}  # a state layer
     moved = {result["workload"]: result["lanes"] for result in results}
     assert moved == {name: {"mapped": layer_mib.get(name, 16) * 2**20} for name in WORKLOADS}
 
@@ -39,9 +40,9 @@ def test_one_side_listens_and_the_other_connects(tmp_path):
 
 
 async def test_one_wrong_byte_fails_it(monkeypatch):
-    def spoil_then_digest(pools, ids):
-        pools[0].layer(0)["v"][ids[-1]].view(-1)[3] = 12345
-        return driver.digest(pools, ids)
+    def spoil_then_digest(pools, ids, tokens):
+        pools[0].layer(0)["v"][ids["full"][-1]].view(-1)[3] = 12345
+        return driver.digest(pools, ids, tokens)
 
     monkeypatch.setattr(sink, "digest", spoil_then_digest)
     address = asyncio.get_running_loop().create_future()

@@ -48,11 +48,12 @@ async def measure(
         control = Control(zmq.REQ, address, Options(**options).key)
         stack.callback(control.close)
         pools = case.prefill_pools(device)
-        decode = str(Address(address.host, (await control.ask(case=case.model_dump()))["port"]))
+        ports = (await control.ask(case=case.model_dump()))["ports"]
+        decode = [str(Address(address.host, port)) for port in ports]
         prefills = [await stack.enter_async_context(Prefill(pool, **options)) for pool in pools]
         await asyncio.gather(*(prefill.connect(decode) for prefill in prefills))
         for run in range(runs + 1):
-            ids = case.work.block_ids(pools[0].spec, run, side=0)
+            ids = case.work.block_tables(pools[0].spec, run, side=0)
             name = f"{case.workload}-{run}"
             await control.ask(run=run)
             cpu, start = time.process_time(), time.perf_counter()
@@ -61,7 +62,7 @@ async def measure(
             seconds, cpu = time.perf_counter() - start, time.process_time() - cpu
 
             await control.send(check=True)
-            sent = digest(pools, ids)
+            sent = digest(pools, ids, case.work.tokens)
             checked = await control.answer()
             if checked["digest"] != sent:
                 raise ChecksumMismatch(
@@ -73,13 +74,21 @@ async def measure(
     seconds, prefill_cpu, decode_cpu = map(statistics.median, zip(*samples[1:], strict=True))
     gigabytes = lanes.total() / 1e9
     return Result(
-        *(case.workload, case.work.fragment, lanes.total(), dict(lanes), seconds),
-        *(gigabytes / seconds, prefill_cpu / gigabytes, decode_cpu / gigabytes),
+        workload=case.workload,
+        fragment=case.work.fragment,
+        bytes=lanes.total(),
+        lanes=dict(lanes),
+        seconds=seconds,
+        gb_per_s=gigabytes / seconds,
+        prefill_cpu_s_per_gb=prefill_cpu / gigabytes,
+        decode_cpu_s_per_gb=decode_cpu / gigabytes,
     )
 
 
-async def _send(prefill: Prefill, name: str, ids: Ids, case: Case, decode: str) -> Counter[str]:
-    async with prefill.send(name, ids, case.work.tokens, to=[decode]) as out:
+async def _send(
+    prefill: Prefill, name: str, ids: dict[str, Ids], case: Case, decode: list[str]
+) -> Counter[str]:
+    async with prefill.send(name, ids, case.work.tokens, to=decode) as out:
         for layer in prefill.pool.layers:
             out.layer(layer)
     return Counter(out.stats.lanes)

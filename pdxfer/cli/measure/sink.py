@@ -21,7 +21,7 @@ from pdxfer.transport.options import Options, RoleOptions
 class Sink:
     def __init__(self, host: str, device: str, options: RoleOptions) -> None:
         self._host, self._device, self._options = host, device, options
-        self._decode: Decode | None = None
+        self._decodes: list[Decode] = []
         self._receiving: asyncio.Task[float] | None = None
 
     async def obey(self, order: dict[str, Any]) -> dict[str, Any]:
@@ -29,16 +29,19 @@ class Sink:
             await self.close()
             self._case = case = Case.model_validate(order["case"])
             settings: RoleOptions = {"transport": case.transport, "lane": case.lane}
-            pool, listen = case.decode_pool(self._device), str(Address(self._host, 0))
-            self._decode = Decode(pool, listen, **(self._options | settings))
-            return {"port": Address.parse(self._decode.address).port}
-        if "run" in order and self._decode:
-            self._ids = self._case.work.block_ids(self._decode.pool.spec, order["run"], side=1)
-            self._receiving = asyncio.create_task(self._receive(self._decode))
+            listen = str(Address(self._host, 0))
+            for pool in case.decode_pools(self._device):
+                self._decodes.append(Decode(pool, listen, **(self._options | settings)))
+            return {"ports": [Address.parse(decode.address).port for decode in self._decodes]}
+        pools = [decode.pool for decode in self._decodes]
+        if "run" in order and pools:
+            self._ids = self._case.work.block_tables(pools[0].spec, order["run"], side=1)
+            self._receiving = asyncio.create_task(self._receive_on_every_rank())
             return {}
-        if "check" in order and self._decode and self._receiving:
+        if "check" in order and self._receiving:
             cpu_seconds = await self._receiving
-            return {"digest": digest([self._decode.pool], self._ids), "cpu_seconds": cpu_seconds}
+            found = digest(pools, self._ids, self._case.work.tokens)
+            return {"digest": found, "cpu_seconds": cpu_seconds}
         if "end" in order:
             await self.close()
             return {}
@@ -48,16 +51,20 @@ class Sink:
         if self._receiving:
             self._receiving.cancel()
             await asyncio.gather(self._receiving, return_exceptions=True)
-        if self._decode:
-            await self._decode.close()
-        self._decode = self._receiving = None
+        while self._decodes:
+            await self._decodes.pop().close()
+        self._receiving = None
 
-    async def _receive(self, decode: Decode) -> float:
+    async def _receive_on_every_rank(self) -> float:
+        """Returns the CPU seconds that it took."""
         before = time.process_time()
+        await asyncio.gather(*map(self._receive, self._decodes))
+        return time.process_time() - before
+
+    async def _receive(self, decode: Decode) -> None:
         offer = await decode.offer(PATIENCE_SECONDS)
         async with await offer.grant(self._ids) as incoming:
             await incoming.done()
-        return time.process_time() - before
 
 
 async def serve(

@@ -2,8 +2,9 @@
 
 import dataclasses
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -11,7 +12,8 @@ from pydantic import AfterValidator, BaseModel, Field
 
 from pdxfer.cache.layout.planner import Ids
 from pdxfer.cache.layout.shard import Shard
-from pdxfer.cache.layout.spec import KVSpec
+from pdxfer.cache.layout.spec import KVSpec, LayerSpec, TableSpec, TensorSpec
+from pdxfer.cache.layout.tables import PLACEHOLDER
 from pdxfer.cache.pool import KVPool
 from pdxfer.transport.wire.messages import LaneChoice, Transport
 
@@ -26,6 +28,7 @@ class Workload:
     pool_tokens: int
     consecutive: bool = False
     prefill_tp: int = 1
+    decode_tp: int = 1
     prefill_layout: str = "HND"
     decode_block_size: int | None = None
 
@@ -37,6 +40,30 @@ class Workload:
         blocks = spec.blocks_for(self.pool_tokens)
         return np.random.default_rng([run, side]).permutation(blocks)[:needed]
 
+    def block_tables(self, spec: KVSpec, run: int, side: int) -> dict[str, Ids]:
+        tables = dict.fromkeys(spec.tables, self.block_ids(spec, run, side))
+        if "state" in tables:
+            tables["state"] = np.full(spec.blocks_for(self.tokens, "state"), PLACEHOLDER)
+            tables["state"][-1] = run >> side & 1
+        return tables
+
+    def block_counts(self, spec: KVSpec) -> dict[str, int]:
+        blocks = spec.blocks_for(self.pool_tokens)
+        return {table: 2 if table == "state" else blocks for table in spec.tables}
+
+
+def _like_qwen3_5(block_size: int) -> KVSpec:
+    """Three layers in four have a gated delta net's state of 2 MiB, and its convolution's."""
+    state = (
+        TensorSpec("conv_q", None, "bfloat16", heads=2048, rows=3, groups=16),
+        TensorSpec("conv_k", None, "bfloat16", heads=2048, rows=3, groups=16),
+        TensorSpec("conv_v", None, "bfloat16", heads=4096, rows=3, groups=32),
+        TensorSpec("recurrent", 128, "float32", heads=32, rows=128),
+    )
+    layers = {layer: LayerSpec(state, table="state") for layer in range(32) if layer % 4 < 3}
+    tables = {"state": TableSpec("state")}
+    return KVSpec("bench", 32, 4, 256, block_size, layer_specs=layers, table_specs=tables)
+
 
 _GQA = KVSpec("bench", 32, 8, 128, 16)
 PEER_WORKLOADS = {
@@ -47,11 +74,16 @@ PEER_WORKLOADS = {
     "mla": Workload("1,152 B", KVSpec.mla("bench", 61, 576, block_size=1), 2048, 4096),
     "token": Workload("256 B", KVSpec("bench", 32, 1, 128, 1), 2048, 16384),
 }
-# The bytes of "gqa", between different geometries.
+# vLLM gives such a model blocks just large enough that one can hold a state.
+_HYBRID = _like_qwen3_5(block_size=528)
 WORKLOADS = PEER_WORKLOADS | {
+    # The bytes of "gqa", between different geometries.
     "tp4-to-1": Workload("8 KiB", _GQA, 4096, 8192, prefill_tp=4),
     "nhd-to-hnd": Workload("256 B", _GQA, 4096, 8192, prefill_layout="NHD"),
     "16-to-64": Workload("4 KiB", _GQA, 4096, 8192, decode_block_size=64),
+    "hybrid": Workload("2 MiB + 1 MiB", _HYBRID, 4096, 8192),
+    "hybrid-tp4-to-2": Workload("512 + 264 KiB", _HYBRID, 4096, 8192, prefill_tp=4, decode_tp=2),
+    "hybrid-16": Workload("2 MiB + 32 KiB", _like_qwen3_5(block_size=16), 4096, 8192),
 }
 
 
@@ -86,38 +118,44 @@ class Case(BaseModel):
                     tensor.copy_(noise.view(tensor.dtype).view(tensor.shape))
         return pools
 
-    def decode_pool(self, device: str) -> KVPool:
-        block_size = self.work.decode_block_size or self.work.spec.block_size
-        return self._pool(self._spec(block_size=block_size), Shard(), device)
+    def decode_pools(self, device: str) -> list[KVPool]:
+        spec = self._spec(block_size=self.work.decode_block_size or self.work.spec.block_size)
+        size = self.work.decode_tp
+        return [self._pool(spec, Shard(rank, size), device) for rank in range(size)]
 
-    def _spec(self, **changes: object) -> KVSpec:
-        layers = min(self.layers or self.work.spec.layers, self.work.spec.layers)
-        return dataclasses.replace(self.work.spec, layers=layers, **changes)  # type: ignore[arg-type]
+    def _spec(self, **changes: Any) -> KVSpec:
+        spec = self.work.spec
+        layers = min(self.layers or spec.layers, spec.layers)
+        kept = {layer: own for layer, own in spec.layer_specs.items() if layer < layers}
+        return dataclasses.replace(spec, layers=layers, layer_specs=kept, **changes)
 
     def _pool(self, spec: KVSpec, shard: Shard, device: str) -> KVPool:
-        blocks = spec.blocks_for(self.work.pool_tokens)
+        blocks = self.work.block_counts(spec)
         if not self.wrapped:
             return KVPool(spec, blocks, shard, device)
         small = KVPool(spec, 1, shard, device)
-        layers = [
-            {
-                name: like.new_zeros(blocks, *like.shape[1:])
-                for name, like in small.layer(layer).items()
-            }
-            for layer in small.layers
-        ]
+        layers: list[dict[str, torch.Tensor]] = [{} for _ in small.layers]
+        for layer, tensors in enumerate(layers):
+            for tensor in spec.layer(layer).tensors:
+                like, count = small.layer(layer)[tensor.name], blocks[spec.table_of(layer, tensor)]
+                tensors[tensor.name] = like.new_zeros(count, *like.shape[1:])
         return KVPool.wrap(spec, layers, shard)
 
 
-def digest(pools: list[KVPool], ids: Ids) -> int:
+def digest(pools: Sequence[KVPool], tables: dict[str, Ids], tokens: int) -> int:
     """Of the blocks' bytes, by plain torch indexing, in an order that no geometry changes."""
     torch.set_num_threads(1)  # or its idle threads would still be spinning in the next timed run
     crc, first = 0, pools[0]
     for layer in first.layers:
         for tensor in first.spec.layer(layer).tensors:
+            ids = tables[first.spec.table_of(layer, tensor)]
             for pool in pools:
-                blocks = pool.layer(layer)[tensor.name][torch.from_numpy(ids)]
-                if tensor.heads:
+                blocks = pool.layer(layer)[tensor.name][torch.from_numpy(ids[ids != PLACEHOLDER])]
+                if not tensor.heads:
+                    blocks = blocks.unsqueeze(0)
+                else:
                     blocks = blocks.movedim(2 if pool.spec.layout == "NHD" else 1, 0)
-                crc = zlib.crc32(blocks.contiguous().view(torch.uint8).cpu().numpy().data, crc)
+                # The rest of a last block does not move.
+                rows = blocks.flatten(1, 2)[:, : tensor.rows or tokens]
+                crc = zlib.crc32(rows.contiguous().view(torch.uint8).cpu().numpy().data, crc)
     return crc
