@@ -39,7 +39,7 @@ void cut_into_jobs(const CopyPlan& plan, std::vector<CopyPlan>& jobs) {
 }  // namespace
 
 CpuExecutor::CpuExecutor(int threads, const std::string& simd)
-    : copy_runs_(find_level(simd)), crew_(std::max(threads, 1) - 1) {}
+    : copy_runs_(find_level(simd)), threads_(std::max(threads, 1) - 1) {}
 
 Executor::Ticket CpuExecutor::submit(std::span<const CopyPlan> plans, Reuse reuse) {
   int64_t bytes = 0;
@@ -49,7 +49,7 @@ Executor::Ticket CpuExecutor::submit(std::span<const CopyPlan> plans, Reuse reus
   } else {
     std::vector<CopyPlan> jobs;
     for (const CopyPlan& plan : plans) cut_into_jobs(plan, jobs);
-    crew_.run(jobs.size(), [&](size_t index) { copy(jobs[index], reuse); });
+    threads_.run(jobs.size(), [&](size_t index) { copy(jobs[index], reuse); });
   }
   return ++tickets_;
 }

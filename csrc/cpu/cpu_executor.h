@@ -20,7 +20,7 @@ class CpuExecutor final : public Executor {
   void copy(const CopyPlan& plan, Reuse reuse) const;
 
   CopyRuns copy_runs_;
-  CopyThreads crew_;
+  CopyThreads threads_;
   std::atomic<Ticket> tickets_ = 0;
 };
 

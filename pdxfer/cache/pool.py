@@ -113,7 +113,7 @@ class KVPool:
         """
         self._place(spec, shard)
         places, size = self._lay_out(self._block_counts(blocks))
-        device = _usable_device(device)
+        device = usable_device(device)
         shared = HostMemory.allocate(size, "pool") if device.type == "cpu" else None
         buffer = shared.bytes if shared else _allocate_on_gpu(size, device)
         tensors: dict[int, dict[str, torch.Tensor]] = {layer: {} for layer in self.layers}
@@ -288,7 +288,7 @@ class KVPool:
         devices = {tensor.device for held in self._tensors.values() for tensor in held.values()}
         if len(devices) > 1:
             raise Unsupported(f"A pool is on one device, not on {sorted(map(str, devices))}.")
-        self.device = _usable_device(devices.pop() if devices else device_if_empty)
+        self.device = usable_device(devices.pop() if devices else device_if_empty)
         if self.device.type == "cuda":
             # Peers write on other streams, and must not race with the zeroing of new tensors.
             torch.cuda.current_stream(self.device).synchronize()
@@ -390,7 +390,7 @@ def check_layer(layer: int, layers: range) -> int:
     return number
 
 
-def _usable_device(device: str | torch.device) -> torch.device:
+def usable_device(device: str | torch.device) -> torch.device:
     device = torch_device(device)
     if device.type not in ("cpu", "cuda"):
         raise Unsupported(f"Pools live on cpu or on NVIDIA GPUs (cuda), not on {device}.")

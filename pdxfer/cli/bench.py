@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
-from pdxfer.cache.pool import _usable_device
+from pdxfer.cache.pool import usable_device
 from pdxfer.cli import flags
 from pdxfer.errors import InvalidArgument
 
@@ -60,7 +60,7 @@ def transfer(
 
     options: RoleOptions = {"key_file": key_file, "insecure": insecure, "trace": trace}
     chosen = Options(transport=transport, lane=lane, **options)  # type: ignore[arg-type,misc]
-    _usable_device(device)
+    usable_device(device)
     if listen and connect:
         raise InvalidArgument(f"--listen is {listen} and --connect is {connect}. Give one of them.")
     if listen:

@@ -37,7 +37,7 @@ class ReceiveLink:
         self._receiver: _ucx.Receiver | None = None
         self.one_sided = True
         self.writer_on_gpu = False
-        self.lifeline: LocalSocket | None = None
+        self.local_socket: LocalSocket | None = None
         with contextlib.ExitStack() as held:
             self._ring = Staging(contexts, RING_SLOTS * SLOT_BYTES, shared=True)
             held.callback(self._ring.close)
@@ -49,11 +49,11 @@ class ReceiveLink:
             if negotiated.rendezvous and negotiated.transport == "auto":
                 fds = [region.fd for region in regions if region.fd is not None]
                 if reached := LocalSocket.reach(negotiated.rendezvous, fds):
-                    self.lifeline, token = reached
-                    held.callback(self.lifeline.close)
+                    self.local_socket, token = reached
+                    held.callback(self.local_socket.close)
             self._ring.memory.close_fd()
 
-            path = UcxPath.to_peer(negotiated, local_host, self.lifeline)
+            path = UcxPath.to_peer(negotiated, local_host, self.local_socket)
             context, self._connection = contexts.open(path)
             held.callback(self._connection.close)
             registrations = [*context.registrations, context.register(regions[-1])]
@@ -95,7 +95,7 @@ class ReceiveLink:
                 blocks=memory_of(contexts.pool).table_blocks,
                 views=np.array(views, "<i8").tobytes(),
                 token=token,
-                sees_process=bool(self.lifeline and self.lifeline.process),
+                sees_process=bool(self.local_socket and self.local_socket.process),
             )
             self._held = held.pop_all()
 
@@ -129,15 +129,15 @@ class ReceiveLink:
 
     @property
     def on_this_host(self) -> bool:
-        return self.lifeline is not None
+        return self.local_socket is not None
 
     def when_writer_stops(self, callback: Callable[[], None]) -> None:
         """Calls back, under the role's lock, once a prefill on this host has closed or died."""
 
         def wait() -> None:
             # This thread keeps the tensors alive, also once the role and the pool are dropped.
-            assert self.lifeline
-            self.lifeline.wait_for_end(self.writer_on_gpu)
+            assert self.local_socket
+            self.local_socket.wait_for_end(self.writer_on_gpu)
             with self._lock:
                 callback()
 

@@ -195,7 +195,7 @@ class DecodeProtocol:
         request.error = copy_of(error)
         self._end(request)
         if not self._failed.get(request.id) or request.legs:
-            told = [leg.peer.rank.seat for leg in request.legs]
+            told = [leg.peer.rank.position for leg in request.legs]
             self._failed.add(request.id, FailedRequest(error, told, claimed=request.claimed))
         for leg in request.legs:
             if leg.state not in SETTLED:
@@ -337,8 +337,8 @@ class DecodeProtocol:
         # Bad metadata drops the peer now, and so fails no caller later.
         unpack_mapping(offer.metadata)
         if failure := self._failed.get(offer.request_id):
-            if peer.rank.seat.can_share_replica(failure.told):  # This rank comes too late.
-                failure.told.append(peer.rank.seat)
+            if peer.rank.position.can_share_replica(failure.told):  # This rank comes too late.
+                failure.told.append(peer.rank.position)
                 return peer.send(messages.failure(Abort, failure.error, transfer=offer.transfer))
             failure.claimed = True  # This is a retry, which expect() must not take for the old one.
 
@@ -347,8 +347,8 @@ class DecodeProtocol:
         request.legs.append(leg)
         if not peer.has_no_data:
             request.senders.append(leg)
-        heard = frozenset(other.peer.rank.seat for other in request.senders or request.legs)
-        request.missing_ranks = self.rank.gaps(heard)
+        heard = frozenset(other.peer.rank.position for other in request.senders or request.legs)
+        request.missing_ranks = self.rank.missing_ranks(heard)
         if not peer.has_no_data:
             try:
                 self._admit(leg, offer)
@@ -359,8 +359,8 @@ class DecodeProtocol:
     def _request_for(self, peer: PrefillPeer, request_id: str) -> DecodeRequest:
         """The open request with this id that still lacks this rank, or else a new one."""
         for request in self.open.get(request_id, ()):
-            others = (leg.peer.rank.seat for leg in request.senders)
-            if peer.rank.seat.can_share_replica(others) and peer in (request.sources or [peer]):
+            others = (leg.peer.rank.position for leg in request.senders)
+            if peer.rank.position.can_share_replica(others) and peer in (request.sources or [peer]):
                 return request
         return self._open(request_id)
 

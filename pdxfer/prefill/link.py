@@ -41,14 +41,16 @@ class SendLink:
         negotiated: Negotiated,
         keys: Keys,
         local_host: str,
-        lifeline: LocalSocket | None,
+        local_socket: LocalSocket | None,
         memfds: Sequence[FileIO],
     ) -> None:
-        """Takes over the lifeline. It may be slow: it maps decode's pool."""
+        """Takes over the local socket. It may be slow: it maps decode's pool."""
         self._contexts, self._negotiated, self._keys = contexts, negotiated, keys
         with contextlib.ExitStack() as held:
-            if lifeline:
-                held.callback(lifeline.close)  # last of all, as it says that no write can follow
+            if local_socket:
+                held.callback(
+                    local_socket.close
+                )  # last of all, as it says that no write can follow
             self._mappings = self._map(memfds)
             held.callback(self._mappings.clear)
             if ring := self._mappings[-1]:
@@ -60,7 +62,7 @@ class SendLink:
             if scratch:
                 held.callback(scratch.close)
 
-            self._context, self._connection = contexts.open(self._path(local_host, lifeline))
+            self._context, self._connection = contexts.open(self._path(local_host, local_socket))
             held.callback(self._connection.close)
             self._connection.connect(keys.worker)
             pieces, self._rules = self._plan_pieces(self._context.medium)
@@ -156,8 +158,8 @@ class SendLink:
             return Unavailable("decode's pool is not shared memory (wrapped tensors never are)")
         return gpu.Mapped(address)
 
-    def _path(self, local_host: str, lifeline: LocalSocket | None) -> UcxPath:
-        refusal = lifeline and lifeline.refusal_to_copy(self._keys.ring.address)
+    def _path(self, local_host: str, local_socket: LocalSocket | None) -> UcxPath:
+        refusal = local_socket and local_socket.refusal_to_copy(self._keys.ring.address)
         if refusal:
             needed = self._negotiated.lane == "put" or not self._mappings[-1]
             log.log(
@@ -166,7 +168,7 @@ class SendLink:
                 refusal,
             )
         return UcxPath.to_peer(
-            self._negotiated, local_host, lifeline, cross_process_copy=not refusal
+            self._negotiated, local_host, local_socket, cross_process_copy=not refusal
         )
 
     def _plan_pieces(self, medium: Medium) -> tuple[list[_ucx.Piece], list[LaneRule]]:

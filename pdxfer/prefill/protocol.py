@@ -136,7 +136,7 @@ class PrefillProtocol:
         self._stopping[request] = None
         self._end(request)
         if not request.addressed and not request.covered:
-            told = [leg.peer.rank.seat for leg in request.legs]
+            told = [leg.peer.rank.position for leg in request.legs]
             self._failed_here.add(
                 request.id, FailedRequest(error, told, tokens=request.source.tokens)
             )
@@ -304,8 +304,8 @@ class PrefillProtocol:
 
     def _missing_ranks(self, request: PrefillRequest) -> MissingRanks | None:
         """None until some decode rank has said hello, which shows how decode is split."""
-        positions = frozenset(leg.peer.rank.seat for leg in request.legs if leg.peer.negotiated)
-        return self.rank.gaps(positions) if positions else None
+        positions = frozenset(leg.peer.rank.position for leg in request.legs if leg.peer.negotiated)
+        return self.rank.missing_ranks(positions) if positions else None
 
     def _check_ranks(self, request: PrefillRequest) -> None:
         """Once all its peers have said hello, sees whether they make up a whole replica."""
@@ -313,7 +313,7 @@ class PrefillProtocol:
             return None
         missing = self._missing_ranks(request)
         if request.addressed:
-            positions = [leg.peer.rank.seat for leg in request.legs]
+            positions = [leg.peer.rank.position for leg in request.legs]
             if not all(one.can_share_replica(positions[:at]) for at, one in enumerate(positions)):
                 names = ", ".join(str(leg.peer) for leg in request.legs)
                 error = InvalidArgument(f"`to` must be the ranks of one replica, and has {names}.")
@@ -324,7 +324,7 @@ class PrefillProtocol:
         self._finish_if_settled(request)
 
     def _on_want(self, peer: DecodePeer, request_id: str) -> None:
-        position = peer.rank.seat
+        position = peer.rank.position
         withdrawn = self._failed_in_decode.get(request_id)
         if withdrawn and not position.can_share_replica(withdrawn.told):
             self._failed_in_decode.forget(request_id)  # The rank that gave up is trying again.
@@ -344,7 +344,7 @@ class PrefillProtocol:
     def _serve(self, peer: DecodePeer, request_id: str) -> None:
         """Offers a request to a rank that wants it, now or as soon as the caller sends it."""
         for request in self._unaddressed.get(request_id, ()):
-            if peer.rank.seat.can_share_replica(leg.peer.rank.seat for leg in request.legs):
+            if peer.rank.position.can_share_replica(leg.peer.rank.position for leg in request.legs):
                 self._offer(request, peer)
                 return self._check_ranks(request)
         if len(self._wants) >= MAX_WANTS:
@@ -358,8 +358,13 @@ class PrefillProtocol:
             return
         if message.error:
             error = message.as_error(f"{peer} ended request {message.request_id!r}", Aborted)
-            self._failed_in_decode.add(message.request_id, FailedRequest(error, [peer.rank.seat]))
-        elif not self.rank.gaps(frozenset([peer.rank.seat])) and len(self._needless) < MAX_WANTS:
+            self._failed_in_decode.add(
+                message.request_id, FailedRequest(error, [peer.rank.position])
+            )
+        elif (
+            not self.rank.missing_ranks(frozenset([peer.rank.position]))
+            and len(self._needless) < MAX_WANTS
+        ):
             self._needless[message.request_id] = self._clock()
 
     def _forget_want(self, peer: DecodePeer, request_id: str) -> bool:

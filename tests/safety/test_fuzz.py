@@ -83,7 +83,7 @@ def read(frame):
         rank = Rank("prefill", spec, shard, shard.layers_of(spec))
         check_compatible(OWN, rank, message.name)
         Route(rank, OWN)
-        OWN.gaps(frozenset([rank.seat]))
+        OWN.missing_ranks(frozenset([rank.position]))
 
 
 def test_a_damaged_message_is_read_or_refused():

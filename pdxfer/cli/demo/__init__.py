@@ -10,7 +10,7 @@ import typer
 from rich.console import Console
 
 from pdxfer.cache.layout.shard import Shard
-from pdxfer.cache.pool import _usable_device
+from pdxfer.cache.pool import usable_device
 from pdxfer.cache.storage import open_storage
 from pdxfer.cache.tiered.shared_pool import shared_path
 from pdxfer.cli import flags
@@ -44,7 +44,7 @@ def demo(
     from pdxfer.transport.trace import read_spans, start_afresh
 
     options = Options(transport=transport, lane=lane, trace=trace)  # type: ignore[arg-type]
-    _usable_device(device)
+    usable_device(device)
     if storage is not None:
         open_storage(storage).close()  # a bad URL is refused before the model loads
     if trace:

@@ -71,7 +71,7 @@ class Rank:
     _missing: dict[frozenset[RankPosition], MissingRanks] = field(default_factory=dict, repr=False)
 
     @functools.cached_property
-    def seat(self) -> RankPosition:
+    def position(self) -> RankPosition:
         shard = self.shard
         return RankPosition(
             tp_rank=shard.tp_rank,
@@ -90,7 +90,7 @@ class Rank:
         (tensor,) = (one for one in self.spec.layer(layer).tensors if one.name == tensor_name)
         return self.tables[self.spec.table_of(layer, tensor)]
 
-    def gaps(self, present: frozenset[RankPosition]) -> MissingRanks:
+    def missing_ranks(self, present: frozenset[RankPosition]) -> MissingRanks:
         """The other side's ranks that this one needs beyond `present`, which must not be empty."""
         if present not in self._missing:
             if len(self._missing) >= _MOST_REMEMBERED:

@@ -95,12 +95,12 @@ def test_a_gpu_writer_has_stopped_once_it_says_so_or_is_gone(in_order):
         )
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         with subprocess.Popen([sys.executable, "-c", script], **pipes) as writer:
-            lifeline = LocalSocket(listener.accept()[0])
+            local_socket = LocalSocket(listener.accept()[0])
             writer.stdout.readline()
-            warden = threading.Thread(target=lifeline.wait_for_end, args=(True,), daemon=True)
-            warden.start()
-            warden.join(30 if in_order else 0.2)
-            assert warden.is_alive() != in_order
+            waiter = threading.Thread(target=local_socket.wait_for_end, args=(True,), daemon=True)
+            waiter.start()
+            waiter.join(30 if in_order else 0.2)
+            assert waiter.is_alive() != in_order
             writer.kill()
-            warden.join()  # although nobody has reaped it
-            lifeline.close()
+            waiter.join()  # although nobody has reaped it
+            local_socket.close()
