@@ -1,5 +1,6 @@
 """Known bytes for a pool, so that each wrong or late one shows."""
 
+import functools
 import zlib
 
 import numpy as np
@@ -15,8 +16,7 @@ class Contents:
     """A request's words depend on its name, layer, tensor, head and token, and on no geometry."""
 
     def __init__(self, pool):
-        self._block_size = pool.spec.block_size
-        self._tensors = {}
+        self._tensors, self._states = {}, set()
         for layer in pool.layers:
             for tensor in pool.spec.layer(layer).tensors:
                 held = pool.layer(layer)[tensor.name].numpy()
@@ -25,6 +25,8 @@ class Contents:
                 place = heads * 40503 + np.arange(words.shape[3], dtype=np.uint32)
                 place += zlib.crc32(f"{layer} {tensor.name}".encode())
                 self._tensors[layer, tensor.name] = words, place * 2
+                if tensor.rows:
+                    self._states.add((layer, tensor.name))
 
     def paint(self, ids, word):
         for words, _ in self._tensors.values():
@@ -37,21 +39,29 @@ class Contents:
         return all((words[ids] == word).all() for words, _ in self._tensors.values())
 
     def fill(self, ids, name):
-        by_token = self._by_token(len(ids), name)
         for words, place in self._tensors.values():
-            words[ids] = by_token + place
+            words[ids] = _by_row(len(ids), words.shape[2], name) + place
 
     def wrong(self, ids, name, tokens, layer=None):
-        """The tensors that are not the request's. Rows past its end must still be canaries."""
-        by_token, found = self._by_token(len(ids), name), []
+        """The tensors that are not the request's.
+
+        Rows past its end must still be canaries, and so must the blocks before that of a state.
+        """
+        found = []
         for key, (words, place) in self._tensors.items():
             if layer in (None, key[0]):
-                expected = by_token + place
-                expected[-1, :, tokens - (len(ids) - 1) * self._block_size :] = CANARY
+                rows = words.shape[2]
+                expected = _by_row(len(ids), rows, name) + place
+                if key in self._states:
+                    expected[:-1] = CANARY
+                else:
+                    expected[-1, :, tokens - (len(ids) - 1) * rows :] = CANARY
                 if not np.array_equal(words[ids], expected):
                     found.append(key)
         return found
 
-    def _by_token(self, blocks, name):
-        tokens = np.arange(blocks * self._block_size, dtype=np.uint32)
-        return ((tokens * 2654435761 + zlib.crc32(name.encode())) * 2).reshape(blocks, 1, -1, 1)
+
+@functools.lru_cache(maxsize=4)  # A request's tensors have few different heights.
+def _by_row(blocks, block_rows, name):
+    rows = np.arange(blocks * block_rows, dtype=np.uint32)
+    return ((rows * 2654435761 + zlib.crc32(name.encode())) * 2).reshape(blocks, 1, -1, 1)

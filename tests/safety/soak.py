@@ -10,7 +10,7 @@ from children import DEADLINE, eventually
 from lanes import LANES
 
 from safety.cluster import Cluster
-from safety.soak_ranks import BusyDecode, BusyPrefill
+from safety.soak_ranks import HYBRID, BusyDecode, BusyPrefill
 
 PEER_TIMEOUT = 3
 # The lanes that each prefill takes in turn as it restarts. Those with one are never killed, and
@@ -75,10 +75,12 @@ class Soak:
 
     def _start_prefill(self, at):
         options = LANES[next(self._lanes[at])]
-        return self._cluster.start(BusyPrefill, peer_timeout=PEER_TIMEOUT, **options)
+        return self._cluster.start(BusyPrefill, spec=HYBRID, peer_timeout=PEER_TIMEOUT, **options)
 
     def _start_decode(self, listen):
-        return self._cluster.start(BusyDecode, 1024, listen=listen, peer_timeout=PEER_TIMEOUT)
+        return self._cluster.start(
+            BusyDecode, 1024, spec=HYBRID, listen=listen, peer_timeout=PEER_TIMEOUT
+        )
 
 
 def soak(requests, rounds, seed):

@@ -2,16 +2,37 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import os
 import random
 import traceback
 from collections import Counter, deque
 
-from pdxfer import Aborted, Decode, PeerLost, Prefill, Quarantined, Timeout, errors
+from pdxfer import (
+    Aborted,
+    Decode,
+    LayerSpec,
+    PeerLost,
+    Prefill,
+    Quarantined,
+    TableSpec,
+    TensorSpec,
+    Timeout,
+    errors,
+)
 from safety.contents import CANARY, POISON
-from safety.ranks import Rank
+from safety.ranks import SPEC, Rank
 
+_STATE = (
+    TensorSpec("conv", None, "float32", heads=96, rows=3),
+    TensorSpec("recurrent", 32, "float32", heads=4, rows=24),
+)
+HYBRID = dataclasses.replace(
+    SPEC,
+    layer_specs={layer: LayerSpec(_STATE, table="state") for layer in (0, 2)},
+    table_specs={"state": TableSpec("state")},
+)
 AT_ONCE = 8
 ABORTS = 0.05
 """The share of requests that each side aborts."""
