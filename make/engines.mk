@@ -18,7 +18,7 @@ endef
 engines-test vllm-check vllm-wait: export PYTHONDONTWRITEBYTECODE =
 
 engines-test: build $(ENGINES)/.installed
-	$(ENGINES)/bin/python -m pytest tests/engines/test_sglang.py $(ARGS)
+	$(MAKE) sglang-test
 	$(ENGINES)/bin/python -m pytest tests/engines/test_vllm.py $(ARGS)
 
 vllm-check: build $(SERVING)/.installed

@@ -1,0 +1,23 @@
+# ENGINES, ISOLATED and PURELIB are in engines.mk.
+SGLANG := .venv-sglang
+SGLANG_TESTS := tests/engines/sglang_backends
+SGLANG_PYTHON := PYTHONPATH=$(CURDIR)/$(SGLANG_TESTS)/on_cpu $(ISOLATED) $(SGLANG)/bin/python
+
+.PHONY: sglang-test
+
+# SGLang is thousands of modules, which would otherwise be compiled again by each process.
+sglang-test: export PYTHONDONTWRITEBYTECODE =
+
+sglang-test: build $(SGLANG)/.installed
+	$(SGLANG_PYTHON) -m pytest $(SGLANG_TESTS) $(ARGS)
+
+# This adds to the venv that has SGLang itself. It is another one because vLLM's tests cannot run
+# beside torchvision, whose build on PyPI does not fit a CPU build of torch.
+$(SGLANG)/.installed: $(SGLANG_TESTS)/requirements.txt | $(ENGINES)/.installed
+	$(PYTHON) -m venv $(SGLANG)
+	echo "import site; site.addsitedir('$$($(ENGINES)/bin/python $(PURELIB))')" \
+		> "$$($(SGLANG)/bin/python $(PURELIB))/engines.pth"
+	$(SGLANG)/bin/pip install --quiet --no-compile --no-warn-conflicts \
+		--constraint constraints.txt --requirement $<
+	$(SGLANG)/bin/pip install --quiet --no-compile --no-deps torchvision==0.28.0
+	touch $@
