@@ -1,5 +1,6 @@
-# The config reader and the adapter, against every model type that transformers has.
+# The config reader and the adapter, against every model type that transformers has, and with PEFT.
 .PHONY: models-check
 
 models-check: build
-	$(BIN)/pytest tests/models/check_model_types.py $(ARGS)
+	$(PIP) peft==0.21.2
+	EVERY_MODEL_TYPE=1 $(BIN)/pytest tests/models/test_model_types.py tests/models/check_peft.py $(ARGS)

@@ -30,3 +30,12 @@ def lane(request):
 def _no_key_from_the_environment(monkeypatch):
     monkeypatch.delenv("PDXFER_KEY", raising=False)
     monkeypatch.delenv("PDXFER_KEY_FILE", raising=False)
+
+
+@pytest.fixture
+def one_torch_thread():
+    """For tests that run a model."""
+    from small_models import one_thread  # which imports transformers
+
+    with one_thread():
+        yield

@@ -1,86 +1,37 @@
 import asyncio
 import concurrent.futures
-import contextlib
 import dataclasses
 
 import pytest
 import torch
-from small_models import MODELS, WINDOW, one_thread, small_model
+from small_models import MODELS, WINDOW, small_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers_support import (
+    BLOCKS,
+    KINDS,
+    check_resumes,
+    generate,
+    model_with,
+    prompt_of,
+    request,
+    roles,
+    scattered,
+)
 
 import pdxfer
 from pdxfer.integrations.transformers import ResumedCache, SendingCache, spec_of
 
-BLOCKS = 64
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _one_thread():
-    with one_thread():
-        yield
-
-
-def prompt_of(tokens):
-    return torch.randint(3, 256, (1, tokens), generator=torch.Generator().manual_seed(tokens))
-
-
-def generate(model, ids, count, cache=None):
-    """The ids with `count` more, and the logits that chose them."""
-    output = model.generate(
-        ids,
-        attention_mask=torch.ones_like(ids),
-        max_new_tokens=count,
-        do_sample=False,
-        return_dict_in_generate=True,
-        output_logits=True,
-        **(cache.kwargs if cache is not None else {}),
-    )
-    return output.sequences, torch.cat(output.logits)
-
-
-def scattered(pool, tokens):
-    order = torch.Generator().manual_seed(pool.spec.block_size)
-    return torch.randperm(BLOCKS, generator=order)[: pool.spec.blocks_for(tokens)].tolist()
-
-
-@contextlib.asynccontextmanager
-async def roles(model, **options):
-    """Their block sizes and layouts differ. Decode's pool is NaN until something is written."""
-    source = pdxfer.KVPool(spec_of(model, block_size=16, layout="HND"), BLOCKS)
-    target = pdxfer.KVPool(spec_of(model, block_size=5, layout="NHD"), BLOCKS)
-    for layer in target.layers:
-        for tensor in target.layer(layer).values():
-            tensor.fill_(torch.nan)
-    async with (
-        pdxfer.Prefill(source, **options) as prefill,
-        pdxfer.Decode(target, **options) as decode,
-    ):
-        yield prefill, decode
-
-
-@contextlib.asynccontextmanager
-async def request(model, prefill, decode, tokens, cached_on_prefill=0, cached_on_decode=0):
-    incoming = decode.expect("r", scattered(decode.pool, tokens), tokens, cached_on_decode)
-    ids = scattered(prefill.pool, tokens)
-    async with prefill.send("r", ids, tokens, to=decode.address) as out:
-        yield SendingCache(model, prefill.pool, ids, out, cached_on_prefill), incoming
-
-
-async def check_resumes(model, prompt, **options):
-    expected, expected_logits = generate(model, prompt, 16)
-    async with roles(model, **options) as (prefill, decode):
-        async with request(model, prefill, decode, prompt.shape[1]) as (cache, incoming):
-            started, _ = generate(model, prompt, 1, cache)
-        resumed = await ResumedCache.receive(model, decode.pool, incoming)
-    answer, logits = generate(model, started, 15, resumed)
-    assert answer.tolist() == expected.tolist()
-    assert torch.equal(logits, expected_logits[1:])
-    return incoming
+pytestmark = pytest.mark.usefixtures("one_torch_thread")
 
 
 @pytest.mark.parametrize("name", MODELS)
 async def test_a_family_resumes_exactly_across_block_size_and_layout(name):
     await check_resumes(small_model(name), prompt_of(37))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+async def test_each_kind_of_layer_resumes_exactly(kind):
+    await check_resumes(model_with(kind), prompt_of(37))
 
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])

@@ -31,25 +31,25 @@ MODELS = {
 _SIZES = {
     1: "n_group topk_group first_k_dense_replace num_dense_layers bos_token_id",
     2: """num_key_value_heads num_kv_heads num_experts_per_tok num_experts_per_token moe_topk moe_k
-        linear_num_key_heads index_n_heads indexer_n_heads o_groups n_groups mamba_n_groups
+        linear_num_key_heads o_groups n_groups mamba_n_groups
         mamba_ngroups top_k_experts zero_expert_num swa_num_key_value_heads""",
     4: """num_attention_heads n_head n_heads num_heads decoder_attention_heads num_experts
-        num_local_experts n_routed_experts moe_num_experts linear_num_value_heads
+        num_local_experts n_routed_experts moe_num_experts linear_num_value_heads attention_heads
         swa_num_attention_heads""",
-    6: "num_hidden_layers n_layer n_layers num_layers decoder_layers linear_num_heads",
+    6: "num_hidden_layers n_layer n_layers num_layers decoder_layers layers linear_num_heads",
     8: """hidden_size_per_layer_input laurel_rank index_topk indexer_budget hc_lowrank rotary_dim
         mamba_n_heads mamba_num_heads n_mamba_heads qk_rope_head_dim""",
     10: "mamba_d_state ssm_state_size state_size",
     WINDOW: "sliding_window attention_chunk_size linear_key_head_dim linear_head_dim",
     16: """q_lora_rank o_lora_rank mamba_chunk_size chunk_size block_size mamba_head_dim
-        qk_nope_head_dim swa_head_dim""",
+        qk_nope_head_dim swa_head_dim index_n_heads indexer_n_heads""",
     20: "linear_value_head_dim v_head_dim",
     24: "kv_lora_rank",
     32: """head_dim index_head_dim indexer_head_dim intermediate_size moe_intermediate_size n_inner
         shared_expert_intermediate_size shared_intermediate_size intermediate_size_mlp ffn_dim
         dense_intermediate_size moe_shared_expert_intermediate_size share_expert_dim dff
         ffn_hidden_size expert_ffn_hidden_size decoder_ffn_dim""",
-    64: "hidden_size n_embd d_model embedding_size word_embed_proj_dim",
+    64: "hidden_size n_embd d_model embed_dim embedding_size word_embed_proj_dim",
     128: "mamba_d_ssm",
     256: "vocab_size vocab_size_per_layer_input max_position_embeddings n_positions",
 }
@@ -67,6 +67,7 @@ _SMALL_ENCODER = {
     **dict.fromkeys(("hidden_size", "embed_dim", "intermediate_size"), 32),
     **dict.fromkeys(("deepstack_visual_indexes", "fullatt_block_indexes"), (0,)),
     "out_hidden_size": 64,
+    "num_blocks": 1,
     "head_dim": 16,
 }
 
@@ -79,6 +80,7 @@ def _multimodal_rope(*sections, **more):
 # What a family needs beside the sizes, to be built at all or to have each of its kinds of layer.
 _NEEDS = {
     "bamba": {"attn_layer_indices": [2]},
+    "chameleon": {"vocabulary_map": {"<image>": 255}, "vq_config": {"channel_multiplier": [1]}},
     "cohere_compass_text": {
         "rope_parameters": {"full_attention": _multimodal_rope(4, 6, 6)["rope_parameters"]}
     },
@@ -87,6 +89,7 @@ _NEEDS = {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
         "ffn_config": {"ffn_hidden_size": 64, "hidden_size": 64},
     },
+    "deepseek_ocr2_text": {"head_dim": 16, "mlp_layer_types": ["dense"] * 6},
     "deepseek_v4": {"num_key_value_heads": 1},
     "dots1": {"n_shared_experts": 1},
     "dots3_note_text": {f"swa_{name}": 4 for name in ("num_attention_heads", "num_key_value_heads")}
@@ -104,16 +107,20 @@ _NEEDS = {
     "helium": {"head_dim": 16},
     "hunyuan_vl_text": _multimodal_rope(4, 4, 4, 4),
     "hy_v4_vl_text": _multimodal_rope(1, 1, 2),
+    "kolibri1_1": {"index_num_heads": 2},
     "lfm2": {"full_attn_idxs": [2, 5]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 3},
     "longcat_flash": {"head_dim": 8},
     "mamba2": {"num_heads": 4},
     "minimax_m3_vl_text": {
         "index_block_size": 4,
+        "index_n_heads": 2,
         "index_topk_blocks": 2,
         "sparse_attention_config": {"sparse_attention_freq": [0, 0, 1, 1, 1, 1]},
     },
+    "moshi": {"sliding_window": 64},  # its first forward pass ignores the window
     "paddleocr_vl_text": _multimodal_rope(4, 6, 6),
+    "qwen2_5_omni_text": _multimodal_rope(2, 3, 3),
     "qwen2_5_vl_text": _multimodal_rope(2, 3, 3),
     "qwen2_vl_text": _multimodal_rope(2, 3, 3),
     "qwen3_vl_text": _multimodal_rope(4, 6, 6),
@@ -153,19 +160,23 @@ def shrunk_config(model_type, **changes):
     kind = CONFIG_MAPPING[model_type]
     if "text_config" not in kind.sub_configs:
         return shrunk_text_config(model_type, **changes)
+    return kind(text_config=shrunk_text_config(model_type, **changes), **_small_encoders(kind))
+
+
+def _small_encoders(kind):
     usual = kind()
-    sections = {
+    return {
         name: type(part)(**_own_fields(type(part), _SMALL_ENCODER))
         for name in kind.sub_configs
         if name != "text_config" and (part := getattr(usual, name)) is not None
     }
-    return kind(text_config=shrunk_text_config(model_type, **changes), **sections)
 
 
 def shrunk_text_config(model_type, **changes):
     """The same for the language model alone, without the encoders of a multimodal family."""
     kind = text_config_class(model_type)
-    return kind(**copy.deepcopy(small_fields(kind) | changes))
+    encoders = _small_encoders(kind) if "vision_config" in kind.sub_configs else {}
+    return kind(**copy.deepcopy(encoders | small_fields(kind) | changes))
 
 
 def text_config_class(model_type):

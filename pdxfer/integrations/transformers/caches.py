@@ -58,7 +58,7 @@ class _BlockCache(DynamicCache, hooks.Observer):
         layer: Any = self.layers[number]
         window = getattr(layer, "sliding_window", self._columns)
         named = batch.read(number, max(self._columns - window, 0), self._columns, model.device)
-        rank = getattr(model.config.get_text_config(decoder=True), "kv_lora_rank", 0)
+        rank = specs.latent_rank(model, number) if "latent" in tensors else 0
         if before := layers.fill(layer, tensors, named, self._columns, rank):
             self._rows.before_window[number] = before
 

@@ -18,6 +18,7 @@ from pdxfer.integrations.transformers.specs import title_of
 log = logging.getLogger(__name__)
 
 _MEDIA_TOKENS = ("image_token_id", "video_token_id")
+_COUNT_PADDING = ("kosmos-2.5", "paligemma")
 _PER_TOKEN = ("position_ids", "token_type_ids", "mm_token_type_ids")
 
 
@@ -153,7 +154,9 @@ class Rows:
                 )
             columns = wanted
         # These would count the padding in a token's position, or in their choice of blocks.
-        by_column = hasattr(self._config.get_text_config(), "index_block_size")
+        by_column = self._config.model_type in _COUNT_PADDING or hasattr(
+            self._config.get_text_config(), "index_block_size"
+        )
         has_keys = not all(cache.is_linear)
         if any(self.padding) and (by_column or (has_keys and not self._takes_positions)):
             raise Unsupported(

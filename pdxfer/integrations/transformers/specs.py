@@ -66,6 +66,14 @@ def cache_keyword(model: PreTrainedModel) -> str:
     return next((name for name in names if name in parameters), "")
 
 
+def latent_rank(model: PreTrainedModel, layer: int) -> int:
+    """How much of a layer's latent transformers keeps as keys. Zero if it does not split it."""
+    config: Any = model.config.get_text_config(decoder=True)
+    if getattr(config, "is_heterogeneous", False):
+        config = config.per_layer_config[layer]
+    return getattr(config, "kv_lora_rank", 0)
+
+
 def check_fits(model: PreTrainedModel, pool: KVPool) -> None:
     """Refuses a pool whose blocks would not hold this model's cache, or hold another model's."""
     config = model.config.to_dict()

@@ -39,15 +39,13 @@ def shape(config: Config, layer: int, kind: str, dtype: str) -> dict[str, Any]:
         return {"latent_dim": config.need("head_dim")}
     fields: dict[str, Any] = {}
     if _has_indexer(config, layer, kind) and not _pools_its_indexer(config):
-        fields["side_tensors"] = (TensorSpec("indexer", config.need("index_head_dim"), dtype),)
+        own = "float32" if config.family.name == "dots3_note_text" else dtype
+        fields["side_tensors"] = (TensorSpec("indexer", config.need("index_head_dim"), own),)
     if latent := config.number("kv_lora_rank"):
         if (rotated := config.number("qk_rope_head_dim", 0)) is None:
             raise config.refusal("no qk_rope_head_dim")
-        if (
-            config.family.name == "mistral_large4_text"
-            and not kinds.layers_with_rope(config)[layer]
-        ):
-            rotated = 0
+        if config.family.name == "mistral_large4_text":  # a layer without RoPE caches no such part
+            rotated *= kinds.layers_with_rope(config)[layer]
         return fields | {"latent_dim": latent + rotated}
     head_dim = _head_dim(config)
     if (v_head_dim := config.number("v_head_dim")) != head_dim:

@@ -1,13 +1,15 @@
-"""The config reader and the adapter, against every model type of transformers that generates text.
+"""The config reader and the adapter, against what the models of transformers really do.
 
-`make models-check` runs it. Each type must be either right or refused by name. A type is skipped,
-with the reason, if transformers itself cannot run it at a small size.
+The usual run has a sample of model types, which must all work. `make models-check` has every type
+that generates text. Each of those must be either right or refused by name, and is skipped, with
+the reason, if transformers itself cannot run it at a small size.
 """
 
 import copy
 import functools
 import importlib
 import json
+import os
 import re
 
 import pytest
@@ -15,7 +17,6 @@ import torch
 import transformers
 from small_models import (
     model_of,
-    one_thread,
     shrunk_config,
     shrunk_text_config,
     small_fields,
@@ -23,32 +24,43 @@ from small_models import (
 )
 from transformers import CONFIG_MAPPING
 from transformers.models.auto import modeling_auto
+from transformers_support import assert_same_answer, generate, left_padded, pool_for, stored
 
 import pdxfer
 from pdxfer.integrations.transformers import ResumedCache, spec_of
 
-CAUSAL = set(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-TYPES = sorted(CAUSAL | set(modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES))
+SAMPLE = (
+    "falcon falcon_h1 gemma4_text glm_moe_dsa jamba kimi_linear llama4_text longcat_flash "
+    "mimo_v2_flash nemotron_h qwen4_text"
+)
+EVERY_TYPE = {
+    *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+}
+TYPES = sorted(EVERY_TYPE) if os.environ.get("EVERY_MODEL_TYPE") else SAMPLE.split()
 PROMPT, STEPS = 21, 4
 TOKENS = torch.randint(3, 200, (1, PROMPT + STEPS), generator=torch.Generator().manual_seed(0))
 MOST_PARAMETERS = 30_000_000
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _quietly():
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    with one_thread(), torch.inference_mode():
+@pytest.fixture(autouse=True)
+def _without_gradients(one_torch_thread):
+    with torch.inference_mode():
         yield
 
 
+def excuse(outcome, model_type, why):
+    (pytest.fail if model_type in SAMPLE.split() else outcome)(f"{model_type}: {why}")
+
+
 @pytest.fixture
-def read(tmp_path):
+def read(tmp_path, model_type):
     def read(fields):
         (tmp_path / "config.json").write_text(json.dumps(fields))
         try:
             return pdxfer.KVSpec.from_pretrained(tmp_path, dtype="bfloat16", block_size=4)
         except pdxfer.Unsupported as error:
-            pytest.xfail(f"refused: {error}".replace(f"{tmp_path} ", ""))
+            excuse(pytest.xfail, model_type, f"refused: {error}".replace(f"{tmp_path} ", ""))
 
     return read
 
@@ -67,6 +79,7 @@ def run(model, tokens, first, **kwargs):
     for chunk in (tokens[:, :first], *tokens[:, first:].split(1, dim=1)):
         if chunk.numel():
             output = model(input_ids=chunk, **kwargs)
+            assert output.cache is not None, "the model returns no cache"
             kwargs = {"cache": output.cache, "use_cache": True}
             logits.append(output[0][0, -1])
     return torch.stack(logits), kwargs["cache"]
@@ -126,16 +139,16 @@ def small_run(model_type, read):
                 if (count := build(config).num_parameters()) > MOST_PARAMETERS:
                     raise MemoryError(f"it still has {count:,} parameters")
             model = build(config)
-            return spec, model, *run(model, TOKENS, PROMPT)
+            expected, cache = run(model, TOKENS, PROMPT)
+            return spec, model, expected, getattr(cache, "self_attention_cache", cache)
         except Exception as error:
             why = error
-    return pytest.skip(f"{model_type} does not run at a small size: {why!r:.250}")
+    return excuse(pytest.skip, model_type, f"It does not run at a small size: {why!r:.250}")
 
 
 @pytest.mark.parametrize("model_type", TYPES)
 def test_the_spec_is_what_the_model_allocates_and_it_resumes_exactly(model_type, read):
     spec, model, expected, own = small_run(model_type, read)
-    own = getattr(own, "self_attention_cache", own)
     layers = range(max(len(own), spec.layers))
     assert [described(spec, layer) for layer in layers] == [allocated(own, at) for at in layers]
     for number, layer in enumerate(own.layers[: spec.layers]):
@@ -149,11 +162,43 @@ def test_the_spec_is_what_the_model_allocates_and_it_resumes_exactly(model_type,
         first = ResumedCache(model, pool, range(8), 0, store=True)
         run(model, TOKENS[:, :PROMPT], PROMPT, **first.kwargs)
     except pdxfer.Unsupported as error:
-        pytest.xfail(f"the adapter refused: {error}")
+        excuse(pytest.xfail, model_type, f"the adapter refused: {error}")
     assert layers_of(pool.spec) == layers_of(spec)
     resumed = ResumedCache(model, pool, range(8), PROMPT, store=True)
     logits, _ = run(model, TOKENS[:, PROMPT:], 1, **resumed.kwargs)
     torch.testing.assert_close(logits, expected[1:], rtol=0, atol=0)
+
+
+@pytest.fixture
+def generating(model_type, read):
+    """A model in float32, in which other orders of adding give nearly the same logits."""
+    _, model, *_ = small_run(model_type, read)
+    try:
+        generate(model.float(), TOKENS, 2)
+    except Exception as error:
+        excuse(pytest.skip, model_type, f"It does not generate at a small size: {error!r:.150}")
+    return model
+
+
+@pytest.mark.parametrize("model_type", TYPES)
+def test_a_full_hit_and_a_padded_batch_give_the_same_text_or_are_refused(model_type, generating):
+    model, prompts = generating, [TOKENS[:, :PROMPT], TOKENS[:, 7:PROMPT]]
+    alone = [generate(model, prompt, STEPS) for prompt in prompts]
+    pool = pool_for(model)
+    full_hit = ResumedCache(model, pool, stored(model, pool, prompts[0]), PROMPT)
+    assert_same_answer(generate(model, prompts[0], STEPS, full_hit), alone[0])
+
+    ids, mask = left_padded(prompts)
+    blocks, tokens = [pool.alloc(8), pool.alloc(8)], [prompt.shape[1] for prompt in prompts]
+    try:
+        storing = ResumedCache(model, pool, blocks, [0, 0], store=True)
+        generate(model, ids, 1, storing, attention_mask=mask)
+    except pdxfer.Unsupported as error:
+        excuse(pytest.xfail, model_type, f"the adapter refused: {error}")
+    for (answer, logits), own, count in zip(alone, blocks, tokens, strict=True):
+        cache = ResumedCache(model, pool, own, count)
+        resumed = generate(model, answer[:, : count + 1], STEPS - 1, cache)
+        assert_same_answer(resumed, (answer, logits[1:]))
 
 
 @pytest.mark.parametrize("small", [False, True], ids=["no fields", "only sizes"])
@@ -164,5 +209,5 @@ def test_absent_fields_mean_what_they_mean_to_transformers(model_type, small, re
         given = small_fields(kind) if small else {}
         written_out = saved(kind(**copy.deepcopy(given)))
     except Exception as error:
-        pytest.skip(f"{model_type} has no such configuration: {error!r:.150}")
+        excuse(pytest.skip, model_type, f"It has no such configuration: {error!r:.150}")
     assert layers_of(read({"model_type": kind.model_type, **given})) == layers_of(read(written_out))
