@@ -146,6 +146,7 @@ setup(
     ext_modules=[
         module("_native", files("*.cpp", "cpu/*.cpp")),
         module("_index", files("index/*.cpp")),
+        module("_store", files("store/*.cpp")),
         module(
             "transport.data._ucx",
             files("ucx/*.cpp", "transfer/*.cpp"),

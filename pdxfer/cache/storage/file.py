@@ -5,6 +5,7 @@ import errno
 import functools
 import logging
 import os
+import re
 import threading
 import time
 from collections import defaultdict
@@ -272,13 +273,20 @@ def _files(form: PageFormat) -> list[_File]:
 
 
 def _root(url: StorageUrl) -> Path:
-    if url.location not in ("", "localhost", ".", "..", "~") or not url.location + url.path:
+    # In file://./kv and file://~/kv, what a URL takes for the host is the start of the path.
+    start = "" if url.location.lower() == "localhost" else url.location
+    if not (start in ("", ".", "..") or start.startswith("~")) or not start + url.path:
         raise InvalidArgument(
             f"{url.scheme}://{url.location}{url.path} names a host, or no folder. Write "
             f"{url.scheme}:///folder with three slashes, or {url.scheme}://./folder."
         )
-    path = url.location.removeprefix("localhost") + url.path
-    return user_path("storage", path).absolute()
+    path = user_path("storage", re.sub("^/(?=~(/|$))", "", start + url.path))
+    if str(path).startswith(("~", "$")) and not Path(path.parts[0]).is_dir():
+        raise InvalidArgument(
+            f"The storage is in {path}, and {path.parts[0]} is no user's home and no folder. A "
+            "shell's variables are not expanded here."
+        )
+    return path.absolute()
 
 
 def _open_at_once(path: str | Path, flags: int) -> int:

@@ -16,6 +16,7 @@ import torch
 from pdxfer.cache.storage.file import FileStorage
 from pdxfer.cache.storage.page_file import Span
 from pdxfer.cache.storage.url import StorageUrl
+from pdxfer.checks import user_path
 from pdxfer.errors import OutOfMemory, StorageError, Unsupported
 
 _RING_ENTRIES = 64
@@ -163,6 +164,7 @@ def _check(result: int) -> int:
 
 def _load_library() -> ctypes.CDLL:
     name = os.environ.get("PDXFER_HF3FS_LIBRARY", "libhf3fs_api_shared.so")
+    name = str(user_path("PDXFER_HF3FS_LIBRARY", name)) if name.startswith("~") else name
     try:
         library = ctypes.CDLL(name)
         for function, arguments in _ARGUMENTS.items():

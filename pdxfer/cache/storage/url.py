@@ -1,18 +1,18 @@
 """The URL that chooses a back end and sets its options."""
 
 import os
+import re
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from pdxfer.checks import flag, positive_number, whole_number
 from pdxfer.errors import InvalidArgument
 
-_FLAGS = {
-    **dict.fromkeys(("1", "true", "yes", "on"), True),
-    **dict.fromkeys(("0", "false", "no", "off"), False),
-}
+_OPTION = r"\s*[\w-]+\s*="
+_SCHEME_WITHOUT_SLASHES = re.compile(r"(mooncake|hf3fs):(?!//)", re.IGNORECASE)
 
 
 class StorageUrl:
-    """`scheme://location/path?option=value`, in its parts."""
+    """`scheme://location/path?option=value`, in its parts. A folder alone means `file://`."""
 
     scheme: str
     location: str
@@ -20,34 +20,46 @@ class StorageUrl:
     options: dict[str, str]
 
     def __init__(self, url: str | os.PathLike[str]) -> None:
-        text = os.fspath(url).strip() if isinstance(url, str | os.PathLike) else ""
+        text = os.fsdecode(url).strip() if isinstance(url, str | os.PathLike) else ""
         if not text or "\0" in unquote(text):
             raise InvalidArgument(f"storage is {url!r}, and must be a URL such as file:///mnt/kv.")
-        self.scheme, self.location, self.path = "file", "", text
-        self.options = {}
-        if "://" in text or text.lower().startswith("file:"):
+        if scheme := _SCHEME_WITHOUT_SLASHES.match(text):
+            raise InvalidArgument(
+                f"storage is {url!r}, and must start with {scheme[1].lower()}://."
+            )
+        if "://" in text.partition("?")[0] or text.lower().startswith("file:"):
             try:
                 parts = urlsplit(text, allow_fragments=False)
             except ValueError as error:
                 raise InvalidArgument(f"storage is {url!r}, which is no URL: {error}.") from None
-            self.scheme, self.location, self.path = parts.scheme, parts.netloc, unquote(parts.path)
-            self.options = dict(parse_qsl(parts.query, keep_blank_values=True))
+            self.scheme, self.location, query = parts.scheme, parts.netloc, parts.query
+            self.path = unquote(parts.path)
+        else:
+            # A folder's name may have a question mark, so only "?name=" starts the options.
+            self.path, query, *_ = *re.split(rf"\?(?={_OPTION})", text, maxsplit=1), ""
+            self.scheme, self.location = "file", ""
+        self.options = dict(parse_qsl(query, keep_blank_values=True))
 
     def _allow(self, *names: str) -> None:
-        """Refuses any other option, which is likely a typing error."""
+        """Gives the options one spelling, and refuses others, which are likely typing errors."""
+        self.options = {
+            name.strip().lower().replace("-", "_"): value for name, value in self.options.items()
+        }
         if unknown := [name for name in self.options if name not in names]:
             raise InvalidArgument(
                 f"{self.scheme}:// has no option {unknown[0]!r}. It has {', '.join(names)}."
             )
+        if stray := re.search(f"[&;,]({'|'.join(names)})=", self.path, re.IGNORECASE):
+            raise InvalidArgument(
+                f"The storage's path is {self.path!r}. To set {stray[1]}, start the options with ?."
+            )
 
     def _flag(self, name: str, default: bool) -> bool:
-        value = self.options.get(name, str(default))
-        if value.lower() not in _FLAGS:
-            raise InvalidArgument(f"The option {name} is {value!r}, and must be true or false.")
-        return _FLAGS[value.lower()]
+        return flag(f"The option {name}", self.options.get(name, default))
+
+    def _timeout(self) -> float:
+        """In seconds. More than a day is of no use, and too much for some clocks."""
+        return min(positive_number("The option timeout", self.options.get("timeout", 30)), 86_400)
 
     def _number(self, name: str, default: int, most: int) -> int:
-        value = self.options.get(name, str(default))
-        if not value.isdecimal() or len(value) > 20 or not 1 <= int(value) <= most:
-            raise InvalidArgument(f"The option {name} is {value!r}, and must be 1 to {most}.")
-        return int(value)
+        return whole_number(f"The option {name}", self.options.get(name, default), 1, most)

@@ -78,7 +78,7 @@ class BareClient:
     name = "Mooncake's client"
 
     def __init__(self, cache: TieredCache, storage: MooncakeStorage, operations: int) -> None:
-        self._client, self._batches = storage._connected(), []
+        self._client, self._batches = storage._client, []
         for pages in np.arange(cache._host.pages).reshape(operations, -1):
             addresses, sizes = scatter_lists(list(cache._host.buffers(pages).values()))
             names = [f"pdxfer-bench-{secrets.token_hex(32)}" for _ in sizes]

@@ -7,16 +7,20 @@ loopback: from outside one, the first test starts the others there.
 import contextlib
 import importlib.util
 import os
+import signal
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
+import xxhash
 from cache_support import (
     LAYOUTS,
     SPEC,
@@ -34,7 +38,7 @@ from cache_support import (
 
 import pdxfer
 from pdxfer import Shard
-from pdxfer.cache.storage import open_storage
+from pdxfer.cache.storage import Buffers, BuffersInUse, PageFormat, Part, open_storage
 from pdxfer.cache.storage.mooncake import MooncakeStorage
 from pdxfer.cache.tiered.hashing import page_keys
 from pdxfer.cli.measure.cache import Bench, Workload
@@ -68,7 +72,8 @@ def program(name, *flags):
 
 @contextlib.contextmanager
 def master_at(port, http):
-    with program("mooncake_master", f"--rpc_port={port}", f"--metrics_port={http}") as process:
+    flags = f"--rpc_port={port}", f"--metrics_port={http}", "--default_kv_lease_ttl=2000"
+    with program("mooncake_master", *flags) as process:
         eventually(lambda: answers(port) and answers(http))
         yield process
 
@@ -78,7 +83,9 @@ if not ISOLATED:
     @pytest.mark.timeout(600)
     def test_in_a_network_namespace():
         loopback = 'ip link set lo up && exec "$@"'
-        isolate = ["unshare", "--map-root-user", "--net", "sh", "-c", loopback, "sh"]
+        # With process ids of their own, the servers end with the tests even if those are killed.
+        namespaces = "--map-root-user", "--net", "--pid", "--fork", "--kill-child"
+        isolate = ["unshare", *namespaces, "sh", "-c", loopback, "sh"]
         if subprocess.run([*isolate, "true"]).returncode:
             pytest.skip("this machine does not allow a network namespace")
         load = [*isolate, sys.executable, "-c", "import mooncake.store"]
@@ -105,14 +112,16 @@ def cluster():
         *(f"--master_server_address=127.0.0.1:{port}", "--metadata_server=P2PHANDSHAKE"),
         *("--host=127.0.0.1", f"--port={lender}", "--global_segment_size=256MB"),
     ]
-    with master_at(port, http), program("mooncake_client", *flags):
+    with master_at(port, http) as master, program("mooncake_client", *flags) as process:
         eventually(lambda: answers(lender))
         raw = MooncakeDistributedStore()
         assert not raw.setup(
             "127.0.0.1", "P2PHANDSHAKE", 0, 1 << 24, "tcp", "", f"127.0.0.1:{port}"
         )
         url = f"mooncake://127.0.0.1:{port}?segment=0&metrics_port={http}"
-        yield SimpleNamespace(url=url, raw=raw, lender=lender)
+        yield SimpleNamespace(
+            url=url, raw=raw, lender=lender, master=master, lender_process=process
+        )
         raw.close()
 
 
@@ -139,8 +148,8 @@ class Watched:
     """The real client, with its puts recorded."""
 
     def __init__(self, storage):
-        self.client, self.puts = storage._connected(), []
-        storage._client = self
+        with storage._clients.borrowed() as client:
+            self.client, self.puts, client.store = client.store, [], self
 
     def __getattr__(self, name):
         return getattr(self.client, name)
@@ -148,6 +157,25 @@ class Watched:
     def batch_put_from_multi_buffers(self, names, addresses, sizes, config):
         self.puts.append((names, addresses, config.group_ids))
         return self.client.batch_put_from_multi_buffers(names, addresses, sizes, config)
+
+
+@contextlib.contextmanager
+def paused(process):
+    process.send_signal(signal.SIGSTOP)
+    os.waitpid(process.pid, os.WUNTRACED)
+    try:
+        yield
+    finally:
+        process.send_signal(signal.SIGCONT)
+
+
+def batch_in(storage, pages, pieces, nbytes):
+    """Registers random memory, and gives it with the arguments of a put or get of all of it."""
+    memory = (storage.allocator or (lambda n: torch.empty(n).byte()))(pages * pieces * nbytes)
+    storage.register(memory.random_(generator=torch.Generator().manual_seed(0)))
+    addresses = memory.data_ptr() + np.arange(pieces * pages).reshape(pieces, pages).T * nbytes
+    form = PageFormat("m", "uint8", "ab" * 8, range(1), (Part("k", pieces * nbytes),))
+    return memory, (form, page_keys(list(range(pages)), 1), [Buffers(addresses, nbytes)])
 
 
 class TestInside:
@@ -204,14 +232,15 @@ class TestInside:
         assert name in caplog.text
         assert cluster.raw.is_exist(name), "under SGLang's keys it may be another deployment's"
 
-    @pytest.mark.parametrize("nbytes", [64, 1 << 20])
-    def test_an_object_of_the_wrong_length_is_written_anew(self, url, cluster, nbytes):
+    @pytest.mark.parametrize("nbytes", [64, 1 << 20, None])
+    def test_an_object_of_the_wrong_length_or_bytes_is_written_anew(self, url, cluster, nbytes):
         storage = open_storage(url)
         watched = Watched(storage)
         store(storage, A)
         name = watched.puts[0][0][5]
+        size = cluster.raw.get_size(name)
         cluster.raw.remove(name, True)
-        cluster.raw.put(name, bytes(nbytes))
+        cluster.raw.put(name, bytes(nbytes or size))
         assert restore(url, A) == 32
         assert store(url, A)
         assert restore(url, A) == 64
@@ -269,6 +298,91 @@ class TestInside:
         bench.storage("layer_first", url)
         assert [list(speed.ratios) for speed in bench.speeds()] == [["Mooncake's client"]] * 2
         assert cluster.raw.remove_all(True) == 0
+
+    def test_an_object_ends_with_the_checksum_of_its_name_and_bytes(self, url, cluster):
+        watched = Watched(storage := open_storage(url))
+        store(storage, A, SPECS["scales"], layout="layer_first")
+        for name in watched.puts[0][0]:
+            stored = cluster.raw.get(name)
+            covered = stored[:-16] + name.encode()
+            assert stored[-16:] == xxhash.xxh3_128_digest(covered + bytes(-len(covered) % 1024))
+
+    def test_objects_without_checksums_are_read_and_removed_only_after_their_leases(
+        self, url, cluster
+    ):
+        watched = Watched(storage := open_storage(url))
+        store(storage, A)
+        names = watched.puts[0][0]
+        old = {name.replace("pdxfer2", "pdxfer1"): cluster.raw.get(name)[:-16] for name in names}
+        cluster.raw.remove_all(True)
+        for name, stored in old.items():
+            cluster.raw.put(name, stored)
+        assert restore(url, A) == 64
+        with open_storage(url) as storage:
+            assert storage.usage()[0].objects == 8
+            began = time.monotonic()
+            assert cluster.raw.batch_is_exist(list(old)) == [1] * 8  # which takes leases
+            assert storage.clear() == 8
+            assert time.monotonic() - began >= 2
+        assert cluster.raw.remove_all(True) == 0
+
+    def test_a_batch_of_many_pieces_moves_whole(self, url):
+        with open_storage(url) as storage:
+            memory, batch = batch_in(storage, pages=128, pieces=64, nbytes=1024)
+            wanted = memory.clone()
+            assert all(storage.put(*batch))
+            memory.zero_()
+            assert all(storage.get(*batch))
+        assert memory.equal(wanted)
+
+    def test_objects_that_crowd_the_staging_buffer_are_read_a_few_at_a_time(self, url):
+        """A stand-in for objects on disk: the real client, but for its answer to large calls."""
+        with open_storage(f"{url}&staging=1MiB") as storage:
+            _, batch = batch_in(storage, pages=32, pieces=1, nbytes=1 << 16)
+            storage.put(*batch)
+            watched = Watched(storage)
+            watched.batch_get_into_multi_buffers = lambda names, addresses, sizes: (
+                [-200] * len(names)
+                if sum(map(sum, sizes)) > 1 << 20
+                else watched.client.batch_get_into_multi_buffers(names, addresses, sizes)
+            )
+            assert all(storage.get(*batch))
+
+    def test_a_paused_master_is_an_error_and_no_miss(self, url, cluster, monkeypatch):
+        monkeypatch.setenv("MC_RPC_TIMEOUT_MS", "300")
+        with open_storage(url) as storage:
+            _, (form, keys, _) = batch_in(storage, pages=1, pieces=1, nbytes=64)
+            with paused(cluster.master), pytest.raises(pdxfer.StorageError, match="error -90"):
+                storage.count(form, keys)
+
+    def test_opening_has_a_deadline(self, url, cluster):
+        with paused(cluster.master), pytest.raises(pdxfer.StorageError, match=r"for 0\.3 s"):
+            batch_in(open_storage(f"{url}&timeout=0.3"), pages=1, pieces=1, nbytes=64)
+
+    def test_a_failed_transfer_ends_its_client_and_keeps_the_lent_memory(self, monkeypatch):
+        """The time-out takes a fixed minute, so its code is planted in the real client's answer."""
+        with master_at(port := free_port(), free_port()):
+            with open_storage(f"mooncake://127.0.0.1:{port}?segment=32MiB") as storage:
+                memory, batch = batch_in(storage, pages=4, pieces=1, nbytes=4096)
+                wanted = memory.clone()
+                assert all(storage.put(*batch))
+                watched = Watched(storage)
+                watched.batch_get_into_multi_buffers = lambda names, *_: [-800] * len(names)
+                assert storage.get(*batch) == [False] * 4
+                assert watched.client.health_check() == 1  # closed
+
+                monkeypatch.setattr("pdxfer.cache.storage.mooncake._CLOSING_SECONDS", 0)
+                watched = Watched(storage)
+                watched.batch_get_into_multi_buffers = lambda names, *_: [-800] * len(names)
+                with storage._clients.borrowed():  # as another call that is still running
+                    with pytest.raises(BuffersInUse) as failure:
+                        storage.get(*batch)
+                    memory.zero_()
+                    assert all(storage.get(*batch))
+                    assert not failure.value.released.done()
+                failure.value.released.result(60)
+                assert watched.client.health_check() == 1  # closed
+        assert memory.equal(wanted)
 
     def test_a_killed_master_gives_misses_until_it_is_back(self):
         ports = free_port(), free_port()
