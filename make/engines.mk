@@ -1,6 +1,7 @@
 # Each engine venv adds to the development one, so torch and the native build are not repeated.
 ENGINES := .venv-engines
 SERVING := .venv-vllm
+VISION := build/torchvision
 PURELIB := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 # vLLM's servers open ports on every interface, so they get a network that has only loopback.
 ISOLATED := HF_HUB_OFFLINE=1 \
@@ -19,11 +20,11 @@ engines-test vllm-check vllm-wait: export PYTHONDONTWRITEBYTECODE =
 
 engines-test: build $(ENGINES)/.installed
 	$(MAKE) sglang-test
-	$(ENGINES)/bin/python -m pytest tests/engines/test_vllm.py $(ARGS)
+	$(ENGINES)/bin/python -m pytest tests/engines/test_vllm*.py $(ARGS)
 
-vllm-check: build $(SERVING)/.installed
-	$(ISOLATED) $(SERVING)/bin/python -m pytest tests/engines/test_vllm.py \
-		tests/engines/check_vllm_servers.py $(ARGS)
+vllm-check: build $(SERVING)/.installed $(VISION)/.installed
+	$(ISOLATED) $(SERVING)/bin/python -m pytest tests/engines/test_vllm*.py \
+		tests/engines/check_vllm*.py $(ARGS)
 	$(MAKE) vllm-wait ARGS=
 
 vllm-wait: build $(SERVING)/.installed
@@ -45,4 +46,11 @@ $(SERVING)/.installed: | $(VENV)/.built
 	$(SERVING)/bin/pip uninstall --quiet --yes torchvision torchaudio torchcodec triton
 	$(SERVING)/bin/pip install --quiet --no-deps nixl==1.5.1 nixl-cu12==1.5.1
 	$(BIN)/hf download HuggingFaceTB/SmolLM2-135M-Instruct --exclude 'onnx/*' --exclude 'runs/*'
+	touch $@
+
+# vLLM's Qwen3.5 imports torchvision, even for text. PyPI's is built for CUDA, and imports beside a
+# CPU build of torch only without the module that registers its kernels.
+$(VISION)/.installed: | $(VENV)/.installed
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VISION) torchvision==0.28.0
+	: > $(VISION)/torchvision/_meta_registrations.py
 	touch $@

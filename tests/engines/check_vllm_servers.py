@@ -8,17 +8,20 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import requests
-from servers import Server, free_port, pdxfer_config, prompt, proxy, until, vllm
+from servers import MODEL, free_port, pdxfer_config, prompt, proxy, router, until, vllm
 
 pytestmark = pytest.mark.timeout(3600)
 
 BLOCK = 128
 ALL_BLOCKS = 44  # of 45 that fit, as vLLM keeps one for padding
 CHUNKS = "--max-num-batched-tokens=256"
+BOOTSTRAP_PORT = free_port()
 PROMPTS = {
     "short": "The capital of France is",
     "chunks": prompt(700, 1),
     "router": "A B C D. " * 40 + "The first four letters are",
+    "at once": prompt(1000, 5),
+    "mooncake": prompt(200, 6),
     "stored": prompt(300, 2),
     "restarted": prompt(150, 3),
     **{f"many-{n}": prompt(40 + 50 * n, 10 + n) for n in range(6)},
@@ -33,8 +36,10 @@ def logs(tmp_path_factory):
 @pytest.fixture(scope="module")
 def pair(logs):
     cache = {"host_bytes": "256MiB", "storage": f"file://{logs}/store"}
+    for_routers = {"push": True, "listen": f"127.0.0.1:{free_port()}"}
+    config = pdxfer_config("kv_producer", cache=cache, bootstrap_port=BOOTSTRAP_PORT, **for_routers)
     with (
-        vllm(logs / "prefill", pdxfer_config("kv_producer", cache=cache), CHUNKS) as prefill,
+        vllm(logs / "prefill", config, CHUNKS) as prefill,
         vllm(logs / "decode", pdxfer_config("kv_consumer")) as decode,
     ):
         yield prefill, decode
@@ -96,17 +101,32 @@ def test_a_disconnect_stops_decode(pair, front):
     assert decode.metric("generation_tokens_total") - generated < 2000
 
 
-def test_vllm_router(logs, expected, pair):
+def test_vllm_router_sends_by_layer_from_its_second_request(logs, expected, pair):
     prefill, decode = pair
-    computed, moved = decode.computed_tokens(), decode.metric("pdxfer_bytes_total")
-    with Server(
-        *(logs / "router", "-m", "vllm_router.launch_router", "--vllm-pd-disaggregation"),
-        *("--host=127.0.0.1", "--port=PORT", f"--prometheus-port={free_port()}"),
-        *("--prefill", prefill.url, "--decode", decode.url),
-    ) as router:
-        assert router.ready().complete(PROMPTS["router"]) == expected["router"]
-    assert decode.computed_tokens() - computed <= 1
-    assert decode.metric("pdxfer_bytes_total") > moved
+    computed = decode.computed_tokens()
+    with router(logs / "router", prefill, decode) as front, ThreadPoolExecutor() as threads:
+        assert front.ready().complete(PROMPTS["router"]) == expected["router"]
+        decode.wait_until_no_block_is_held()
+        answered = prefill.metric("generation_tokens_total")
+        text = threads.submit(front.complete, PROMPTS["at once"])
+        until(lambda: decode.metric("kv_cache_usage_perc"), "decode to grant blocks")
+        assert prefill.metric("generation_tokens_total") == answered, "prefill had finished"
+        assert text.result() == expected["at once"]
+        assert decode.computed_tokens() == computed
+
+        chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
+        assert requests.post(f"{front.url}/v1/chat/completions", json=chat, timeout=60).ok
+        responses = {"model": MODEL, "input": "Hello", "max_output_tokens": 2}
+        assert requests.post(f"{front.url}/v1/responses", json=responses, timeout=60).ok
+        assert decode.computed_tokens() == computed
+
+
+def test_vllm_routers_mooncake_mode(logs, expected, pair):
+    prefill, decode = pair
+    computed, mode = decode.computed_tokens(), "--kv-connector=mooncake"
+    with router(logs / "router", prefill, decode, mode, bootstrap_port=BOOTSTRAP_PORT) as front:
+        assert front.ready().complete(PROMPTS["mooncake"]) == expected["mooncake"]
+    assert decode.computed_tokens() == computed
 
 
 @pytest.mark.parametrize("addresses", [None, "x", [7], ["no address"]])
@@ -143,7 +163,7 @@ def test_a_killed_prefill_leaks_nothing_and_restarts_with_its_stored_cache(
     assert prefill.metric("pdxfer_cache_hit_tokens_total", tier="storage") == 2 * BLOCK
 
 
-def test_a_reset_empties_the_stored_cache(expected, pair, front):
+def test_nothing_older_is_a_hit_after_a_reset(expected, pair, front):
     prefill, _ = pair
     front.complete(PROMPTS["stored"])
     prefill.wait_until_no_block_is_held()
@@ -153,13 +173,18 @@ def test_a_reset_empties_the_stored_cache(expected, pair, front):
     assert prefill.computed_tokens() - computed == 300
 
 
-def test_three_prefill_ranks_fill_one_decode_rank(logs, expected, pair):
+def test_three_prefill_ranks_under_multi_connector_fill_one_decode_rank(logs, expected, pair):
     _, decode = pair
     assert requests.post(f"{decode.url}/reset_prefix_cache", timeout=60).ok
     computed = decode.computed_tokens()
+    multi = {
+        "kv_connector": "MultiConnector",
+        "kv_role": "kv_producer",
+        "kv_connector_extra_config": {"connectors": [pdxfer_config("kv_producer")]},
+    }
     with (
-        vllm(logs / "tp3", pdxfer_config("kv_producer"), "--tensor-parallel-size=3") as prefill,
-        proxy(logs / "tp3-proxy", prefill.ready(), decode) as front,
+        vllm(logs / "tp3", multi, "--tensor-parallel-size=3") as prefill,
+        router(logs / "tp3-router", prefill.ready(), decode) as front,
     ):
         for name in ("short", "restarted"):
             assert front.ready().complete(PROMPTS[name]) == expected[name]

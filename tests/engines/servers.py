@@ -16,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PATIENCE = 900
+ROOT = Path(__file__).parents[2]
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -25,7 +26,7 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_SERVER_DEV_MODE": "1",  # for /reset_prefix_cache
-    "PYTHONPATH": str(Path(__file__).parent),
+    "PYTHONPATH": os.pathsep.join((str(Path(__file__).parent), str(ROOT))),
 }
 
 
@@ -115,9 +116,10 @@ class Server(contextlib.AbstractContextManager):
         until(lambda: self.metric("kv_cache_usage_perc") == 0, f"the blocks of {self.log}")
 
 
-def vllm(log, transfer=None, *options, dtype="float32", **environment):
+def vllm(log, transfer=None, *options, model=MODEL, dtype="float32", **environment):
     return Server(
-        *(log, "-m", "vllm.entrypoints.openai.api_server", "--model", MODEL, "--dtype", dtype),
+        *(log, "-m", "vllm.entrypoints.openai.api_server", "--model", model, "--dtype", dtype),
+        f"--served-model-name={MODEL}",
         *("--host=127.0.0.1", "--port=PORT", "--max-model-len=2304", "--enforce-eager"),
         *("--kv-cache-memory-bytes=268435456", "--gpu-memory-utilization=0.1", *options),
         *(("--kv-transfer-config", json.dumps(transfer)) if transfer else ()),
@@ -129,4 +131,13 @@ def proxy(log, prefill, decode):
     return Server(
         *(log, "-c", "import pdxfer.cli; pdxfer.cli.main()", "proxy", "--listen=127.0.0.1:PORT"),
         *("--prefill", prefill.url, "--decode", decode.url),
+    )
+
+
+def router(log, prefill, decode, *options, bootstrap_port=None):
+    """vllm-router, as PyPI has it."""
+    return Server(
+        *(log, "-m", "vllm_router.launch_router", "--vllm-pd-disaggregation", *options),
+        *("--host=127.0.0.1", "--port=PORT", f"--prometheus-port={free_port()}"),
+        *("--decode", decode.url, "--prefill", prefill.url, *filter(None, [bootstrap_port])),
     )

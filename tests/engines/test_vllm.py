@@ -1,6 +1,5 @@
 """The connector under vLLM's real scheduler. The rig checks every value that a request reads."""
 
-import functools
 import logging
 import random
 import socket
@@ -8,73 +7,25 @@ import time
 
 import pytest
 import vllm
-from rig import BLOCK, HEADS, LAYERS, WIDTH, Engine, run, write_model
+from fake_layers import HEADS, WIDTH
+from rig import run
+from routing import (
+    BLOCK_BYTES,
+    DONE,
+    ERROR,
+    LOADING,
+    at_once,
+    from_prefill,
+    moved,
+    prefilled,
+    prompt,
+)
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.sampling_params import SamplingParams
 from vllm.v1.request import Request, RequestStatus
 
 import pdxfer
-from pdxfer.integrations.vllm.orders import PREEMPTED
-from pdxfer.integrations.vllm.tickets import name_transfer
-
-BLOCK_BYTES = LAYERS * HEADS * BLOCK * WIDTH * 4
-DONE, ERROR = RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_ERROR
-LOADING = RequestStatus.WAITING_FOR_REMOTE_KVS
-FOR_DECODE = {"do_remote_decode": True}
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("model"))
-
-
-@pytest.fixture(params=["sync", "async"])
-def engine(model, request):
-    """Makes engines, and checks at the end that none has lost a block."""
-    made = []
-
-    def make(role, **options):
-        made.append(Engine(model, f"kv_{role}", overlap=request.param == "async", **options))
-        return made[-1]
-
-    make.kill = lambda one: (made.remove(one), one.close())
-    yield make
-    try:
-        run(*made)
-        assert [one.held_blocks for one in made] == [0] * len(made)
-    finally:
-        for one in made:
-            one.close()
-
-
-@pytest.fixture
-def cached(engine, tmp_path):
-    return functools.partial(engine, cache={"host_bytes": "4MiB", "storage": str(tmp_path)})
-
-
-def prompt(tokens, seed=0):
-    return random.Random(seed).choices(range(1000), k=tokens)
-
-
-def prefilled(prefill, name, tokens):
-    """As a router that calls prefill first."""
-    prefill.add(name, tokens, FOR_DECODE)
-    run(prefill, until=lambda: name in prefill.replies)
-    return prefill.replies[name]
-
-
-def at_once(prefill, decode, name, tokens, **options):
-    """As `pdxfer proxy`."""
-    prefill.add(name, tokens, {"transfer_id": name, **FOR_DECODE})
-    return decode.add(name, tokens, from_prefill(prefill.addresses, name), **options)
-
-
-def from_prefill(addresses, name="t"):
-    return {"do_remote_prefill": True, "transfer_id": name, "remote_addresses": addresses}
-
-
-def moved(engine):
-    return sum(count for name, count in engine.metrics.items() if name.startswith("bytes."))
+from pdxfer.integrations.vllm.params import outgoing_transfer
 
 
 @pytest.mark.parametrize(
@@ -101,8 +52,8 @@ def test_chunked_and_concurrent_prompts_arrive(engine, prefill_shape, decode_sha
 
 def test_a_layer_lands_while_later_ones_are_computed(engine):
     prefill, decode = engine("producer", chunk=32), engine("consumer")
-    request, seen = at_once(prefill, decode, "r", prompt(32)), []
-    run(decode, until=lambda: request.status == LOADING)
+    at_once(prefill, decode, "r", prompt(32))
+    seen = []
 
     def wait_for_decode(layer):
         caches = list(decode.ranks[0].caches.values())
@@ -130,10 +81,8 @@ def test_a_preempted_prefill_sends_again(engine, tp):
     prefill, decode = engine("producer", tp=tp, blocks=11, chunk=17), engine("consumer")
     prefill.add("older", prompt(15, 1), max_tokens=70)
     request = at_once(prefill, decode, "r", prompt(150))
+    run(prefill, until=lambda: prefill.computed["r"])
     run(decode, until=lambda: request.status == LOADING)
-    step = prefill.step
-    # Slowed down, so that decode has granted its blocks before the preemption.
-    prefill.step = lambda: (step(), time.sleep(0.05 * (not prefill.requests["r"].num_preemptions)))
     run(prefill, decode)
     assert prefill.requests["r"].num_preemptions
     assert (request.status, decode.computed["r"]) == (DONE, 1)
@@ -142,7 +91,6 @@ def test_a_preempted_prefill_sends_again(engine, tp):
 def test_a_preempted_decode_computes_for_itself(engine):
     prefill, decode = engine("producer"), engine("consumer", blocks=10)
     requests = [at_once(prefill, decode, f"r{n}", prompt(40, n), max_tokens=90) for n in (1, 2)]
-    run(decode, until=lambda: requests[1].status == LOADING)
     run(prefill, until=lambda: len(prefill.replies) == 2)
     run(prefill, decode)
     assert sum(request.num_preemptions for request in requests)
@@ -156,7 +104,7 @@ def test_a_failed_transfer_follows_vllms_policy(engine, fate, policy, status):
     at_once(prefill, decode, "earlier", prompt(5, 1))
     run(prefill, decode)
     request = at_once(prefill, decode, "r", prompt(100))
-    run(decode, until=lambda: request.status == LOADING)
+    decode.step()
     if fate != "aborted in the queue":
         cache = next(iter(decode.ranks[0].caches.values()))
         before = cache.clone()
@@ -173,8 +121,8 @@ def test_a_failed_transfer_follows_vllms_policy(engine, fate, policy, status):
 
 def test_no_transfer_id_makes_an_abort_pass_for_a_preemption(engine):
     prefill, decode = engine("producer"), engine("consumer", prefill_timeout=3600)
-    request = at_once(prefill, decode, PREEMPTED, prompt(50))
-    prefill.abort(PREEMPTED)
+    request = at_once(prefill, decode, "vLLM preempted the request", prompt(50))
+    prefill.abort(request.request_id)
     run(prefill, decode)
     assert request.status == ERROR
 
@@ -195,7 +143,7 @@ def test_blocks_are_freed_if_decode_never_comes(engine):
     prefill, decode = engine("producer", lease=0.2), engine("consumer", timeout=1)
     params = prefilled(prefill, "r", prompt(50))
     run(prefill)
-    assert (prefill.held_blocks, prefill.metrics["requests.prefill.Timeout.none"]) == (0, 1)
+    assert (prefill.held_blocks, prefill.metrics["requests.prefill.Unclaimed.none"]) == (0, 1)
     late = decode.add("r", prompt(50), params)
     run(decode)
     assert late.status == ERROR
@@ -203,12 +151,13 @@ def test_blocks_are_freed_if_decode_never_comes(engine):
 
 def test_decode_renews_the_lease_while_the_request_queues(engine):
     prefill, decode = engine("producer", lease=1.5), engine("consumer", lease=0.4, blocks=8)
-    decode.add("hog", prompt(100, 1), max_tokens=5)
+    decode.add("hog", prompt(100, 1), max_tokens=12)
     decode.step()
     request = decode.add("r", prompt(50), prefilled(prefill, "r", prompt(50)))
-    decode.step()
-    over = time.monotonic() + 4
-    run(prefill, until=lambda: time.monotonic() > over)
+    for _ in range(9):
+        decode.step()
+        prefill.step()
+        time.sleep(0.3)
     assert (request.status, prefill.held_blocks) == (RequestStatus.WAITING, 4)
     run(prefill, decode)
     assert (request.status, decode.computed["r"]) == (DONE, 1)
@@ -218,8 +167,8 @@ def test_decode_may_be_asked_again_before_it_hears_of_the_abort(engine):
     wrong, prefill, decode = engine("producer"), engine("producer"), engine("consumer")
     at_once(wrong, decode, "earlier", prompt(5, 1))
     run(wrong, decode)
-    stale = decode.add("stale", prompt(50), from_prefill(wrong.addresses, "r"))
-    run(decode, until=lambda: stale.status == LOADING)
+    decode.add("stale", prompt(50), from_prefill(wrong.addresses, "r"))
+    decode.step()
     request = at_once(prefill, decode, "r", prompt(50))
     soon = time.monotonic() + 0.5
     run(prefill, decode, until=lambda: time.monotonic() > soon)
@@ -257,7 +206,8 @@ def test_all_the_media_at_a_position_count():
             for kind, identifier in (("video", video), ("audio", "silence"))
         ]
         sampling = SamplingParams(extra_args={"kv_transfer_params": {"transfer_id": "t"}})
-        return name_transfer(Request("r", prompt(40), sampling, None, mm_features=media))
+        request = Request("r", prompt(40), sampling, None, mm_features=media)
+        return outgoing_transfer(request, 40, push=False).name
 
     assert named("a cat") == named("a cat") != named("a dog")
 
@@ -300,7 +250,7 @@ def test_an_address_is_dialled_only_if_allowed(engine, allow, caplog):
         with pytest.raises(TimeoutError):
             bystander.accept()
     assert request.status == ERROR
-    assert "Request 'r' has bad kv_transfer_params" in caplog.text
+    assert "`allow` has only" in caplog.text
 
 
 @pytest.mark.parametrize("tp", [1, 2])
@@ -417,3 +367,22 @@ def test_an_unknown_version_warns(engine, monkeypatch, caplog):
     monkeypatch.setattr(vllm, "__version__", "0.99.0")
     engine("consumer")
     assert "This is vLLM 0.99.0" in caplog.text
+
+
+def test_a_layer_is_not_sent_between_micro_batches(engine):
+    prefill, decode = engine("producer", micro_batches=2, chunk=64), engine("consumer")
+    request = at_once(prefill, decode, "r", prompt(128))
+    prefill.after_layer = lambda layer: (decode.step(), time.sleep(0.05))
+    run(prefill, decode)
+    assert (request.status, decode.computed["r"]) == (DONE, 1)
+
+
+def test_the_cache_works_behind_another_connector(cached):
+    other = {"kv_connector": "Bystander", "kv_connector_module_path": "bystander"}
+    single = cached("both", blocks=22, tp=2, beside=[other], transfers=False)
+    for name, tokens in (("first", prompt(300)), ("other", prompt(330, 1)), ("again", prompt(300))):
+        single.add(name, tokens, {"do_remote_decode": True})
+        run(single)
+    assert single.computed["again"] == 300 - 288
+    assert single.replies["again"]["do_remote_prefill"] == "from the bystander"
+    assert single.metrics["cache_saved_tokens"] > 0

@@ -1,7 +1,7 @@
 """Carries the workers' statistics to vLLM's log and its /metrics."""
 
 import time
-from collections import Counter, deque
+from collections import Counter
 from typing import Any, TypeVar
 
 import prometheus_client
@@ -10,13 +10,22 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorStats,
 )
 
-from pdxfer.integrations._readings import FAMILIES, Source, readings
+from pdxfer.integrations._readings import FAMILIES, Family, Source, readings
+from pdxfer.integrations.vllm.outcomes import USUAL_FAILURES
 from pdxfer.transport.stats import WAIT_BOUNDS, TransferStats
 
 S = TypeVar("S", bound=Source)
 Change = tuple[str, tuple[str, ...], float]
 """A family, its labels and then the rank, and a counter's rise, a gauge's level or one wait."""
 
+ALL_RANKS = "all"
+"""The `rank` label of what the scheduler counts."""
+
+_FAMILIES = FAMILIES | {
+    "recomputed_tokens": Family("counter", ("outcome",), "Prompt tokens of failed transfers."),
+}
+# Only the scheduler sees the requests that never reach a worker, and it allocates the blocks.
+_FROM_THE_SCHEDULER = ("requests", "free_blocks")
 _READ_EVERY_SECONDS = 1.0
 
 
@@ -27,7 +36,7 @@ class Meter:
         self.is_due = True
         self._rank = str(rank)
         self._sources: list[Source] = []
-        self._waits: deque[Change] = deque()
+        self._waits: list[Change] = []
         self._reported: dict[tuple[str, tuple[str, ...]], int] = {}
         self._read_at = 0.0
 
@@ -36,7 +45,7 @@ class Meter:
         return source
 
     def observe(self, role: str, stats: TransferStats) -> None:
-        """Thread-safe. vLLM's histograms take single waits, not a role's totals."""
+        """vLLM's histograms take single waits, not a role's totals."""
         self._waits.append(("grant_wait_seconds", (role, self._rank), stats.grant_wait))
         self._waits.append(("last_layer_wait_seconds", (role, self._rank), stats.last_layer_wait))
 
@@ -44,14 +53,13 @@ class Meter:
         if not self.is_due and time.monotonic() < self._read_at + _READ_EVERY_SECONDS:
             return None
         self.is_due, self._read_at = False, time.monotonic()
-        changes = [self._waits.popleft() for _ in range(len(self._waits))]
+        changes, self._waits = self._waits, []
         for source in self._sources:
             for name, labels, value in readings(source):
                 before = self._reported.get((name, labels))
-                # vLLM allocates the blocks, so only its scheduler knows how many are free.
-                if name != "free_blocks" and isinstance(value, int) and value != before:
+                if name not in _FROM_THE_SCHEDULER and isinstance(value, int) and value != before:
                     self._reported[name, labels] = value
-                    rise = value - (before or 0) if FAMILIES[name].kind == "counter" else value
+                    rise = value - (before or 0) if _FAMILIES[name].kind == "counter" else value
                     changes.append((name, (*labels, self._rank), rise))
         return Stats({"changes": changes}) if changes else None
 
@@ -72,7 +80,7 @@ class Stats(KVConnectorStats):
     def reduce(self) -> dict[str, int]:
         totals = Counter[str]()
         for name, labels, value in self.data.get("changes", ()):
-            if FAMILIES[name].kind == "counter" and value:
+            if _FAMILIES[name].kind == "counter" and value:
                 totals[".".join((name, *labels[:-1]))] += int(value)
         return dict(totals)
 
@@ -88,7 +96,7 @@ class PromMetrics(KVConnectorPromMetrics):
             "histogram": (prometheus_client.Histogram, {"buckets": list(WAIT_BOUNDS[:-1])}),
         }
         self._metrics = {}
-        for name, family in FAMILIES.items():
+        for name, family in _FAMILIES.items():
             kind, options = makers[family.kind]
             self._metrics[name] = kinds[kind](
                 name=f"vllm:pdxfer_{name}",
@@ -96,9 +104,16 @@ class PromMetrics(KVConnectorPromMetrics):
                 labelnames=[*labels, *family.labels, "rank"],
                 **options,
             )
+        for engine in engines.values():
+            for outcome in USUAL_FAILURES:
+                self._metrics["recomputed_tokens"].labels(*engine, outcome, ALL_RANKS)
+                for role in ("prefill", "decode"):
+                    self._metrics["requests"].labels(*engine, role, outcome, "none", ALL_RANKS)
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         for name, labels, value in transfer_stats_data.get("changes", ()):
             metric = self._metrics[name].labels(*self.per_engine_labelvalues[engine_idx], *labels)
-            method = {"counter": "inc", "gauge": "set", "histogram": "observe"}[FAMILIES[name].kind]
+            method = {"counter": "inc", "gauge": "set", "histogram": "observe"}[
+                _FAMILIES[name].kind
+            ]
             getattr(metric, method)(value)

@@ -32,7 +32,8 @@ class _Comparison:
             for name in sorted({*ours.settings, *theirs.settings}):
                 self._same(f"setting {name}", ours.settings.get(name), theirs.settings.get(name))
         self._same("layers", ours.layers, theirs.layers)
-        if ours.opaque or theirs.opaque:
+        # A stage that holds only states has no attention back end to name in its layout.
+        if (ours.opaque or theirs.opaque) and _has_tokens(self._own) and _has_tokens(self._other):
             self._same("layout", ours.layout, theirs.layout, _WHOLE_BLOCKS)
         for rank in (self._own, self._other):
             if rank.role == "prefill" and rank.shard.dcp_size > 1:
@@ -87,6 +88,10 @@ class _Comparison:
                 f"{self._other_name} has {what} {theirs!r}, this {self._own.role} has {ours!r}. "
                 + (advice or f"Start both with the same {what}.")
             )
+
+
+def _has_tokens(rank: Rank) -> bool:
+    return any(table.kind != "state" for table in rank.tables.values())
 
 
 def _contents(tensor: TensorSpec) -> TensorSpec:

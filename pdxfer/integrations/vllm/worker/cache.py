@@ -1,0 +1,109 @@
+"""One rank's tiered cache, behind calls that never wait. A cache that fails only misses."""
+
+import logging
+from collections.abc import Mapping
+
+from vllm.config import VllmConfig
+
+from pdxfer.cache.tiered import TieredCache
+from pdxfer.cache.tiered.pending import Load
+from pdxfer.errors import PdxferError
+from pdxfer.integrations.vllm import commands
+from pdxfer.integrations.vllm.commands import Prompt, ReportList
+from pdxfer.integrations.vllm.tensors import Tensors
+from pdxfer.waiting import Pending
+
+log = logging.getLogger(__name__)
+
+
+class CacheCalls:
+    """For the model's thread, whose current stream the cache's copies are ordered after."""
+
+    def __init__(self, cache: TieredCache, tensors: Tensors, reports: ReportList) -> None:
+        self._cache, self._tensors, self._reports = cache, tensors, reports
+        self._lookups: dict[tuple[str, int], Pending[int]] = {}
+        self._due: list[tuple[str, commands.Save]] = []
+        self._saves: dict[tuple[str, int], Pending[int]] = {}
+
+    def look_up(self, request_id: str, lookup: commands.Lookup) -> None:
+        """It fetches from storage, so that a damaged page is a miss before blocks are promised."""
+        prompt = lookup.prompt
+        try:
+            self._lookups[request_id, lookup.number] = self._cache.prefetch(
+                prompt.token_ids,
+                prompt.adapter,
+                prompt.salt,
+                content=prompt.content,
+            )
+        except PdxferError as error:
+            _skip(request_id, error)
+            self._reports.append((request_id, commands.Found(lookup.number, 0, 0)))
+
+    def load(
+        self, request_id: str, prompt: Prompt, block_ids: dict[str, list[int]], start: int
+    ) -> Load | None:
+        try:
+            return self._cache.start_load(
+                prompt.token_ids,
+                block_ids,
+                prompt.adapter,
+                prompt.salt,
+                content=prompt.content,
+                cached_tokens=start,
+            )
+        except PdxferError as error:
+            _skip(request_id, error)
+            return None
+
+    def add_save(self, request_id: str, save: commands.Save) -> None:
+        self._due.append((request_id, save))
+
+    def start_saves(self) -> None:
+        """Called after the forward pass, which may have written the last of their blocks."""
+        for request_id, save in self._due:
+            self._save(request_id, save)
+        self._due.clear()
+
+    def reset(self, name: str) -> None:
+        self._cache.invalidate().result()
+
+    def poll(self) -> None:
+        for request_id, number in [key for key, call in self._lookups.items() if call.finished]:
+            hit = 0
+            try:
+                hit = self._lookups.pop((request_id, number)).result()
+            except Exception as error:
+                _skip(request_id, error)
+            found = commands.Found(number, hit, 0)
+            self._reports.append((request_id, found))
+        for request_id, number in [key for key, call in self._saves.items() if call.finished]:
+            try:
+                self._saves.pop((request_id, number)).result()
+            except Exception as error:
+                _skip(request_id, error)
+            self._reports.append((request_id, commands.Saved(number)))
+
+    def _save(self, request_id: str, save: commands.Save) -> None:
+        prompt = save.prompt
+        try:
+            self._saves[request_id, save.number] = self._cache.save(
+                prompt.token_ids,
+                self._tensors.block_ids(save.block_ids),
+                prompt.adapter,
+                prompt.salt,
+                content=prompt.content,
+            )
+        except PdxferError as error:
+            _skip(request_id, error)
+            self._reports.append((request_id, commands.Saved(save.number)))
+
+
+def name_of_weights(config: VllmConfig, options: Mapping[str, object]) -> str:
+    """Stored pages are keyed by this, so it must stay as the first release had it."""
+    model = config.model_config
+    rope = getattr(model.hf_text_config, "rope_parameters", None)
+    return repr((options.get("weights"), model.quantization, rope))
+
+
+def _skip(request_id: str, error: Exception) -> None:
+    log.warning("Request %r skips the cache: %r", request_id, error)

@@ -1,0 +1,37 @@
+"""Gives requests to the rig's engines in the ways that routers do."""
+
+import random
+
+from fake_layers import HEADS, WIDTH
+from rig import BLOCK, LAYERS, run
+from vllm.v1.request import RequestStatus
+
+BLOCK_BYTES = LAYERS * HEADS * BLOCK * WIDTH * 4
+DONE, ERROR = RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_ERROR
+LOADING = RequestStatus.WAITING_FOR_REMOTE_KVS
+FOR_DECODE = {"do_remote_decode": True}
+
+
+def prompt(tokens, seed=0):
+    return random.Random(seed).choices(range(1000), k=tokens)
+
+
+def prefilled(prefill, name, tokens, **fields):
+    """As a router that calls prefill first."""
+    prefill.add(name, tokens, FOR_DECODE, **fields)
+    run(prefill, until=lambda: name in prefill.replies)
+    return prefill.replies[name]
+
+
+def at_once(prefill, decode, name, tokens, **options):
+    """As `pdxfer proxy`."""
+    prefill.add(name, tokens, {"transfer_id": name, **FOR_DECODE})
+    return decode.add(name, tokens, from_prefill(prefill.addresses, name), **options)
+
+
+def from_prefill(addresses, name="t"):
+    return {"do_remote_prefill": True, "transfer_id": name, "remote_addresses": addresses}
+
+
+def moved(engine):
+    return sum(count for name, count in engine.metrics.items() if name.startswith("bytes."))
