@@ -18,17 +18,22 @@ class Addition(NamedTuple):
     """The new ids of blocks that the request reads."""
     length: int
     """The list's new length, placeholders included."""
+    ends_in_doubt: bool = False
+    """Whether the list ends in ids that were counted, and may have been padding."""
+    may_be_shifted: bool = False
+    """Whether other ids have followed such ones, and so may be further on than they should."""
     zeros_from: int | None = None
-    """If the last id is a 0 that may be padding, where the zeros that end the list start."""
+    """If the last id that is needed is a 0 in doubt, where the zeros that end the list start."""
     is_zero_padded: bool = False
 
 
 class SourceIds:
     """Tells blocks from padding, and checks each id once. Its owner locks.
 
-    Ids beyond what the tokens need are dropped, and so are -1s, or two or more 0s, that end a row
-    where blocks are needed. One 0 in the last place may be either. It becomes a block when a layer
-    is given for its tokens. If other ids come first, it was padding or is refused.
+    Ids beyond what the tokens need are dropped, and so are -1s, or two or more 0s, that end a row.
+    Two endings may be padding or not: a single 0, and a row of nothing but placeholders. These are
+    counted, and are beyond doubt once a layer is given for their tokens. If they were padding, the
+    list comes out too long, so ids to spare are refused after such an ending.
     """
 
     __slots__ = ("_blocks", "_last", "_live", "_seen", "_tokens", "positions", "table")
@@ -47,50 +52,56 @@ class SourceIds:
         return self._live
 
     def tokens_covered(self) -> int:
-        """The furthest that a layer may be given without another look at the ids."""
-        known = self._last.length - (self._last.zeros_from is not None)
-        if known >= self.positions.stop or not self.positions:
-            return self._tokens
-        if self.table.kind == "state":
-            return self._tokens - 1
-        return min(max(known, self.positions.start) * self.table.block_tokens, self._tokens - 1)
+        """The furthest that a layer may be given without a call of `require`."""
+        if self._last.ends_in_doubt:
+            return min(self._tokens_with_ids(), (self._last.length - 1) * self.table.block_tokens)
+        return self._tokens_with_ids()
 
     def require(self, end: int) -> None:
         """Checks that the tokens before `end` have their blocks, as they are about to be read."""
-        if end > self.tokens_covered():
-            self._last = self._last._replace(zeros_from=None)
-        if end > self.tokens_covered():
+        needed = self.table.blocks_for(end)
+        if end > self._tokens_with_ids():
             advice = " Pass more to send() or extend(). Trailing 0s and -1s count as padding."
-            raise self.table.too_few_ids(end, self.table.blocks_for(end), self._last.length, advice)
+            raise self.table.too_few_ids(end, needed, self._last.length, advice)
+        if self._last.ends_in_doubt and needed >= self._last.length:
+            self._last = self._last._replace(ends_in_doubt=False, zeros_from=None)
 
     def check(self, row: Ids, used: range) -> Addition:
         """Changes nothing. `used` has the places that any table which shares the list reads."""
-        start, replaces_zero = self._last.length, False
-        if self._last.zeros_from is not None:
-            if not (row > 0).any():
-                return self._last._replace(live=row[:0])
-            if not self._last.is_zero_padded:
-                raise InvalidBlocks(
-                    f"The ids so far cover all {self._tokens} tokens and end in 0, and more were "
-                    "given, so it is not clear whether that 0 is a block. Pad rows with -1."
-                )
-            start, replaces_zero = self._last.zeros_from, True
-        ids, zeros_from, is_zero_padded = row[: max(used.stop - start, 0)], None, False
-        if len(ids) and start + len(ids) > used.start and (last := ids[-1]) in (0, PLACEHOLDER):
-            others = np.flatnonzero(ids != last)
-            run_start = int(others[-1]) + 1 if len(others) else 0
-            if last == PLACEHOLDER or len(ids) - max(run_start, used.start - start) > 1:
-                ids = ids[:run_start]
-            elif start + len(ids) == used.stop == self.positions.stop:
-                zeros_from = start + run_start
-                is_zero_padded = len(row) > len(ids) and not row[len(ids) :].any()
+        last = self._last
+        if not len(row) or (last.zeros_from is not None and not (row > 0).any()):
+            return last._replace(live=row[:0])
+        start, shifted = last.length, last.may_be_shifted or last.ends_in_doubt
+        # A row that went on with more 0s shows that its 0 in the last place was padding too.
+        if replaces_zero := last.zeros_from is not None and last.is_zero_padded:
+            start, shifted = last.zeros_from or 0, last.may_be_shifted
+        room = max(used.stop - start, 0)
+        ids, spare = row[:room], row[room:]
+        if shifted and used and _has_blocks(spare):
+            raise self._unclear()
+        count, in_doubt = _count_before_padding(ids, max(used.start - start, 0))
+        ids, zeros_from = ids[:count], None
+        in_doubt &= len(row) > 1  # Nobody pads a row to a width of one.
+        if in_doubt and start + count == used.stop:
+            in_doubt = used.stop == self.positions.stop and not (spare > 0).any()
+            zeros_from = start + _start_of_last_run(ids) if in_doubt else None
+            if zeros_from == start < used.start:  # Those before it count as placeholders.
+                zeros_from, shifted = used.start, True
         position = max(self.positions.start, start)
         live = ids[position - start : max(self.positions.stop - start, 0)]
         check_in_pool(live, self._blocks)
         check_distinct(live)
         if self._live and len(live):
             self._check_new(live, replaces_zero)
-        return Addition(position, live, start + len(ids), zeros_from, is_zero_padded)
+        return Addition(
+            position=position,
+            live=live,
+            length=start + count,
+            ends_in_doubt=in_doubt,
+            may_be_shifted=shifted,
+            zeros_from=zeros_from,
+            is_zero_padded=zeros_from is not None and len(spare) > 0 and not spare.any(),
+        )
 
     def add(self, addition: Addition) -> None:
         self._last = addition
@@ -99,11 +110,49 @@ class SourceIds:
             if self._seen is not None:
                 self._seen.update(addition.live.tolist())
 
+    def _tokens_with_ids(self) -> int:
+        if self._last.length >= self.positions.stop or not self.positions:
+            return self._tokens
+        if self.table.kind == "state":
+            return self._tokens - 1
+        known = max(self._last.length, self.positions.start)
+        return min(known * self.table.block_tokens, self._tokens - 1)
+
     def _check_new(self, live: Ids, replaces_zero: bool) -> None:
         if self._seen is None:
             self._seen = set(np.concatenate(self._live).tolist())
         if repeated := self._seen.intersection(live.tolist()) - ({0} if replaces_zero else set()):
             raise InvalidBlocks(f"Block id {min(repeated)} is given more than once.")
+
+    def _unclear(self) -> InvalidBlocks:
+        return InvalidBlocks(
+            f"The table {self.table.name!r} was given more ids than {self._tokens} tokens need, "
+            "after a row that ended in one 0 or had only placeholders, so it is not clear whether "
+            "those were padding. Pad rows with -1, and only rows that have a block."
+        )
+
+
+def _count_before_padding(ids: Ids, placeholders: int) -> tuple[int, bool]:
+    """How many ids count, and whether that is in doubt. The first `placeholders` are never read."""
+    if not len(ids) or ids[-1] not in (0, PLACEHOLDER):
+        return len(ids), False
+    run_start = _start_of_last_run(ids)
+    # An engine may use 0 as its placeholder, so only the 0s in places that are read tell anything.
+    zeros = len(ids) - (max(run_start, placeholders) if len(ids) > placeholders else run_start)
+    if ids[-1] == 0 and zeros == 1:
+        return len(ids), True
+    if run_start or not placeholders:
+        return run_start, False
+    return min(len(ids), placeholders), True
+
+
+def _start_of_last_run(ids: Ids) -> int:
+    others = np.flatnonzero(ids != ids[-1])
+    return int(others[-1]) + 1 if len(others) else 0
+
+
+def _has_blocks(spare: Ids) -> bool:
+    return bool((spare > 0).any()) or np.count_nonzero(spare == 0) == 1
 
 
 _NOTHING = Addition(0, np.empty(0, np.int64), 0)

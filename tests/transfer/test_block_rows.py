@@ -1,12 +1,17 @@
 """Block ids and numbers as engines have them: in padded rows, arrays and tensors."""
 
+import itertools
+import random
+from collections import Counter
+
 import numpy as np
 import pytest
 import reference
 import torch
 
 import pdxfer
-from pdxfer import KVPool, KVSpec, LayerSpec
+from pdxfer import KVPool, KVSpec, LayerSpec, Shard, TableSpec, TensorSpec
+from pdxfer.cache.layout.tables import Table
 from pdxfer.prefill import source_ids
 
 SPEC = KVSpec(
@@ -55,7 +60,8 @@ async def test_what_follows_a_requests_blocks_is_neither_read_written_nor_held(r
     [
         [[5, -1, -1, -1], [0, -1], [-1], [7, -1, -1]],
         [[5, 0, 0, 0], [0, 7, 0, 0]],
-        [[5, 0], [7], [6, 6]],
+        [[5, 0], [7]],
+        [[5], [0], [7, 6]],
     ],
 )
 async def test_each_chunk_may_be_padded(roles, rows):
@@ -81,6 +87,44 @@ async def test_padding_is_never_taken_for_a_block(roles, row):
     with pytest.raises(pdxfer.InvalidBlocks, match="Trailing 0s and -1s count as padding"):
         out.layer(0)
     await out.abort()
+
+
+def one_table(rng):
+    kind = rng.choice(["full", "window", "state"])
+    table = TableSpec(kind, 1, window=rng.randint(1, 6) if kind == "window" else None)
+    tensor = TensorSpec("t", 1, "uint8", rows=1 if kind == "state" else None)
+    layers = {0: LayerSpec([tensor], table="t")}
+    return Table.of(KVSpec("test", 1, layer_specs=layers, table_specs={"t": table}), Shard(), "t")
+
+
+def test_however_rows_are_padded_the_right_blocks_are_read_or_none():
+    outcomes = Counter()
+    for seed in range(4000):
+        rng = random.Random(seed)
+        table, tokens, filler = one_table(rng), rng.randint(1, 10), rng.choice([0, -1])
+        # An engine that pads with 0 keeps that block for the purpose.
+        ids = rng.sample(range(filler + 1, 12), tokens)
+        recycled = rng.randint(0, table.positions(tokens).start)
+        ids[:recycled] = [filler] * recycled
+        source, read = source_ids.SourceIds(table, 12, tokens), {}
+        cuts = sorted(rng.choices(range(tokens + 1), k=rng.randint(0, 3)))
+        is_clear = True
+        try:
+            for start, end in itertools.pairwise([0, *cuts, tokens]):
+                padding = rng.choice([0, 2, 3, 1 if start < end else 0])
+                is_clear &= not padding or (end > max(start, recycled) and (filler or padding > 1))
+                row = np.array(ids[start:end] + [filler] * padding, np.int64)
+                source.add(addition := source.check(row, source.positions))
+                read.update(enumerate(addition.live.tolist(), addition.position))
+                if end == tokens or (rng.random() < 0.5 and end > source.tokens_covered()):
+                    source.require(end)
+        except pdxfer.InvalidBlocks:
+            assert not is_clear or not filler, seed
+            outcomes["refused"] += 1
+        else:
+            assert read == {at: ids[at] for at in source.positions}, seed
+            outcomes["read"] += 1
+    assert outcomes["read"] > 2 * outcomes["refused"] > 0
 
 
 async def test_a_bad_chunk_is_refused_whole(roles):
