@@ -8,7 +8,7 @@ from pdxfer.cache.host.pool import HostPool
 from pdxfer.cache.layout.shard import Shard
 from pdxfer.cache.layout.spec import KVSpec, LayerSpec, TableSpec, TensorSpec
 from pdxfer.cache.pool import KVPool
-from pdxfer.cache.tiered import Load, TieredCache
+from pdxfer.cache.tiered import CacheEvent, Hit, Load, TieredCache
 from pdxfer.errors import (
     Aborted,
     AddressUnavailable,
@@ -65,8 +65,10 @@ __all__ = [
     "AddressUnavailable",
     "AuthenticationFailed",
     "BlocksInUse",
+    "CacheEvent",
     "ChecksumMismatch",
     "Decode",
+    "Hit",
     "HostBudget",
     "HostPool",
     "Incoming",

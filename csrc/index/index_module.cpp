@@ -82,6 +82,20 @@ nb::list chain_keys(const nb::bytes& seed, const nb::bytes& tokens, size_t page_
   return keys;
 }
 
+nb::tuple changes_after(PrefixIndex& index, uint64_t position) {
+  std::vector<PrefixIndex::Change> changes;
+  {
+    nb::gil_scoped_release unlocked;
+    changes = index.changes(position);
+  }
+  constexpr std::array kNames{"stored", "removed", "cleared"};
+  nb::list listed;
+  for (const auto& [key, kind] : changes) {
+    listed.append(nb::make_tuple(kNames.at(kind), nb::bytes(key.data(), key.size())));
+  }
+  return nb::make_tuple(position, listed);
+}
+
 void bind_index(nb::module_& module) {
   using Self = PrefixIndex&;
   module.attr("MOST_MEMBERS") = PrefixIndex::kMostMembers;
@@ -102,6 +116,15 @@ void bind_index(nb::module_& module) {
            [](Self self, const nb::bytes& joined) {
              return ids_from([&, keys = as_keys(joined)] { return self.match(keys); });
            })
+      .def("match_each",
+           [](Self self, const nb::bytes& joined) {
+             return ids_from([&, keys = as_keys(joined)] { return self.match_each(keys); });
+           })
+      .def("contains",
+           [](Self self, const nb::bytes& joined) {
+             return ids_from([&, keys = as_keys(joined)] { return self.contains(keys); });
+           })
+      .def("changes", changes_after)
       .def("reserve",
            [](Self self, int64_t count, bool evict) {
              return ids_from([&] { return self.reserve(count, evict); });

@@ -14,6 +14,8 @@ namespace {
 
 size_t buckets_for(int64_t pages) { return std::bit_ceil(uint64_t(pages) * 2); }
 
+size_t journal_for(int64_t pages) { return 2 * pages + 64; }
+
 using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
 
@@ -33,7 +35,11 @@ class PrefixIndex::Lock {
       wait_for_other_members();
     }
     // The flag is still set if the last holder died in the middle of a change.
-    if (index.header_->changing.exchange(true)) index.rebuild();
+    if (index.header_->changing.exchange(true)) {
+      // The journal may lack that change, so its readers must start afresh.
+      index.header_->changes += index.journal_.size() + 1;
+      index.rebuild();
+    }
     index.settle_releases();
   }
   Lock(const Lock&) = delete;
@@ -62,7 +68,8 @@ class PrefixIndex::Lock {
 };
 
 size_t PrefixIndex::bytes_for(int64_t pages) {
-  return sizeof(Header) + (pages + 1) * sizeof(Page) + buckets_for(pages) * sizeof(int32_t);
+  return sizeof(Header) + (pages + 1) * sizeof(Page) + buckets_for(pages) * sizeof(int32_t) +
+         journal_for(pages) * sizeof(Change);
 }
 
 PrefixIndex::PrefixIndex(void* memory, int64_t pages, int member, bool create, double timeout,
@@ -74,6 +81,7 @@ PrefixIndex::PrefixIndex(void* memory, int64_t pages, int member, bool create, d
       header_(static_cast<Header*>(memory)),
       pages_(reinterpret_cast<Page*>(header_ + 1)),
       buckets_(reinterpret_cast<int32_t*>(pages_ + pages + 1)),
+      journal_(reinterpret_cast<Change*>(buckets_ + buckets_for(pages)), journal_for(pages)),
       holds_(pages) {
   if (create) rebuild();
   dismiss(member);  // whoever had this number before
@@ -92,6 +100,23 @@ PrefixIndex::Ids PrefixIndex::match(std::span<const Key> keys) {
     ids.push_back(id);
   }
   return ids;
+}
+
+PrefixIndex::Ids PrefixIndex::match_each(std::span<const Key> keys) {
+  Ids ids;
+  Lock lock(*this);
+  for (const Key& key : keys) {
+    ids.push_back(find(key));
+    if (ids.back() != kNone) hold(ids.back());
+  }
+  return ids;
+}
+
+PrefixIndex::Ids PrefixIndex::contains(std::span<const Key> keys) {
+  Ids found;
+  Lock lock(*this);
+  for (const Key& key : keys) found.push_back(find(key) != kNone);
+  return found;
 }
 
 PrefixIndex::Ids PrefixIndex::reserve(int64_t count, bool evict) {
@@ -118,6 +143,7 @@ PrefixIndex::Ids PrefixIndex::publish(IdSpan ids, std::span<const Key> keys, uin
     if (page.state != State::filling) continue;
     if (const int32_t known = find(keys[i]); known != kNone) {
       hold(known);
+      pages_[known].uses = std::max(pages_[known].uses, uses);
       let_go(ids[i]);
       published[i] = known;
     } else {
@@ -125,6 +151,7 @@ PrefixIndex::Ids PrefixIndex::publish(IdSpan ids, std::span<const Key> keys, uin
       page.uses = uses;
       page.state = State::cached;
       list(ids[i]);
+      record(Change::stored, page.key);
     }
   }
   return published;
@@ -181,6 +208,7 @@ void PrefixIndex::evict(IdSpan ids) {
 void PrefixIndex::clear() {
   Lock lock(*this);
   for (Page& page : std::span(pages_, size_)) page.state = State::stale;
+  record(Change::cleared, {});
   rebuild();
 }
 
@@ -207,6 +235,27 @@ PrefixIndex::Counts PrefixIndex::counts() {
   return {header_->free, header_->cached, size_ - header_->idle, header_->evicted};
 }
 
+std::vector<PrefixIndex::Change> PrefixIndex::changes(uint64_t& position) {
+  std::vector<Change> found;
+  if (position == header_->changes) return found;  // an idle poll takes no lock
+  Lock lock(*this);
+  const uint64_t end = header_->changes;
+  if (end - position <= journal_.size()) {
+    for (; position < end; ++position) found.push_back(journal_[position % journal_.size()]);
+    return found;
+  }
+  found.push_back({{}, Change::cleared});
+  for (const Page& page : std::span(pages_, size_)) {
+    if (page.state == State::cached) found.push_back({page.key, Change::stored});
+  }
+  position = end;
+  return found;
+}
+
+void PrefixIndex::record(Change::Kind kind, const Key& key) {
+  journal_[header_->changes++ % journal_.size()] = {key, kind};
+}
+
 int32_t& PrefixIndex::bucket(const Key& key) {
   uint64_t hash;  // a key is a SHA-256 digest
   std::memcpy(&hash, key.data(), sizeof hash);
@@ -230,6 +279,7 @@ void PrefixIndex::unlist(int32_t id, State next) {
   while (*link != id) link = &pages_[*link].next_in_bucket;
   *link = pages_[id].next_in_bucket;
   --header_->cached;
+  record(Change::removed, pages_[id].key);
 }
 
 void PrefixIndex::enqueue(int32_t id) {

@@ -36,6 +36,13 @@ class PrefixIndex {
     int64_t free, cached, held, evicted;
   };
 
+  // One entry of the journal, from which a reader can follow what the index holds.
+  struct Change {
+    enum Kind : uint8_t { stored, removed, cleared };
+    Key key;
+    Kind kind;
+  };
+
   static size_t bytes_for(int64_t pages);
 
   // With `create`, the memory must be zeroed, and nobody else may be using it yet. Members
@@ -45,6 +52,10 @@ class PrefixIndex {
 
   // The pages of the longest run of leading keys.
   Ids match(std::span<const Key> keys);
+  // The page of each key, or -1 where it has none.
+  Ids match_each(std::span<const Key> keys);
+  // 1 for each key that has a page, else 0. It holds nothing, and makes no page newer.
+  Ids contains(std::span<const Key> keys);
   // Up to `count` pages to fill, which nobody else can find.
   Ids reserve(int64_t count, bool evict);
   // Names filled pages. Where a key is known already, its page is returned in place of ours.
@@ -66,6 +77,9 @@ class PrefixIndex {
   void dismiss(int member);
   uint64_t members();
   Counts counts();
+  // The changes after `position`, which starts at 0 and is moved on. A reader that has fallen too
+  // far behind gets `cleared`, and then `stored` for every page.
+  std::vector<Change> changes(uint64_t& position);
   bool holds(int64_t id) const { return id >= 0 && id < size_ && holds_[id] > 0; }
 
  private:
@@ -86,6 +100,7 @@ class PrefixIndex {
   struct Header {
     std::atomic<bool> changing;  // set while a member has the lock
     uint64_t members, clock;
+    std::atomic<uint64_t> changes;  // how many the journal has had
     int64_t evicted;
     int64_t free, cached, idle;  // derived
   };
@@ -100,6 +115,7 @@ class PrefixIndex {
   void dequeue(int32_t id);
   void hold(int32_t id);
   void let_go(int32_t id);
+  void record(Change::Kind kind, const Key& key);
   void settle_releases();
   void rebuild();
 
@@ -112,6 +128,7 @@ class PrefixIndex {
   // Pages that nobody holds form a ring with pages_[size_]: the free ones, then oldest to newest.
   Page* const pages_;
   int32_t* const buckets_;
+  const std::span<Change> journal_;  // a ring
   std::vector<std::atomic<uint32_t>> holds_;  // this member's, for each page
   std::mutex releases_mutex_;
   Ids releases_;

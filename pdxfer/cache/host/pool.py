@@ -1,45 +1,24 @@
 """Pages of host memory behind one rank's device pool."""
 
 import contextlib
-import logging
-import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple, Self
+from collections.abc import Callable, Iterator
+from typing import Self
 
-import numpy as np
 import torch
 
 from pdxfer._native import BlockClaims
-from pdxfer.cache.host.budget import HostBudget, local_ranks
+from pdxfer.cache.host.budget import HostBudget
 from pdxfer.cache.host.layout import HostLayout
+from pdxfer.cache.host.pages import Buffers as Buffers
+from pdxfer.cache.host.pages import HostPages, Rows
 from pdxfer.cache.host.ranks import Group, check_group, smallest
-from pdxfer.cache.layout.planner import (
-    BlockIds,
-    BlockTables,
-    Ids,
-    Pairing,
-    View,
-    as_ids,
-    check_in_pool,
-)
-from pdxfer.cache.layout.tables import ids_by_table
-from pdxfer.cache.memory.copier import Copier, DeviceEvent
-from pdxfer.cache.memory.private_memory import private_memory
-from pdxfer.cache.pool import MAX_BLOCKS, KVPool, check_layer, memory_of
-from pdxfer.checks import parse_size, seconds, whole_number
-from pdxfer.errors import InvalidArgument, InvalidBlocks, InvalidState, OutOfBlocks
-
-log = logging.getLogger(__name__)
+from pdxfer.cache.host.sizes import count_pages, usual_budget, warn_if_small
+from pdxfer.cache.layout.planner import BlockIds, BlockTables, Ids, as_ids, check_in_pool, used_ids
+from pdxfer.cache.pool import KVPool, check_layer, memory_of
+from pdxfer.checks import seconds, whole_number
+from pdxfer.errors import InvalidArgument, InvalidBlocks, OutOfBlocks, Unsupported
 
 _ALLOCATED = 1
-
-
-class Buffers(NamedTuple):
-    """One tensor of some pages: a row of addresses for each page, with `nbytes` at each."""
-
-    addresses: Ids
-    nbytes: int
 
 
 class HostPool:
@@ -70,26 +49,26 @@ class HostPool:
     ) -> None:
         if not isinstance(pool, KVPool) or not isinstance(budget, HostBudget | None):
             raise InvalidArgument(f"pool is {pool!r} and budget {budget!r}: see their types.")
-        self._timeout = seconds("timeout", timeout)
-        self._layout = HostLayout(pool.spec, pool.shard, layout, page_size)
-        self.page_tokens, self.page_bytes = self._layout.page_tokens, self._layout.page_bytes
-        device_pages = pool.blocks * pool.spec.block_size / self._layout.page_size
-        wanted = self._wanted_pages(host_bytes, ratio, device_pages)
-        self.pages = smallest(wanted, check_group(group), self._timeout)
-        with contextlib.ExitStack() as self._cleanup:
-            self._copier = Copier(pool.device)
-            self._cleanup.callback(self._copier.close)
-            memory = self._allocate(budget or _usual_budget(pool), allocator or private_memory)
-            if pin:
-                self._cleanup.callback(self._copier.pin(memory.data_ptr(), len(memory)).close)
-            self._cleanup = self._cleanup.pop_all()
-        self._mapped: _Mapped | None = _Mapped(memory, self._layout, self.pages, pool)
-        self.clear()
-        if self.pages < device_pages:
-            log.warning(
-                "The host pool holds %d tokens, fewer than the device pool's %d: expect few hits.",
-                *(self.pages * self.page_tokens, device_pages * self.page_tokens),
+        timeout = seconds("timeout", timeout)
+        form = HostLayout(pool.spec, pool.shard, layout, page_size)
+        if states := [name for name, table in form.tables.items() if table.kind == "state"]:
+            raise Unsupported(
+                f"The table {states[0]!r} holds states, and a HostPool's pages hold tokens. "
+                "Use a TieredCache."
             )
+        self.page_tokens, self.page_bytes = form.page_tokens, form.page_bytes
+        (wanted,) = count_pages(pool, [form], host_bytes, ratio)
+        self.pages = smallest(wanted, check_group(group), timeout)
+        self._host = HostPages(
+            pool,
+            form,
+            self.pages,
+            pin=pin,
+            budget=budget or usual_budget(pool),
+            allocator=allocator,
+        )
+        self.clear()
+        warn_if_small(pool, form, self.pages)
 
     def __enter__(self) -> Self:
         return self
@@ -104,11 +83,11 @@ class HostPool:
     @property
     def memory(self) -> torch.Tensor:
         """All of the pool's bytes, for registering with a network card or a storage client."""
-        return self._open().memory
+        return self._host.memory
 
     def alloc(self, count: int) -> list[int]:
         """Takes `count` free pages, or raises OutOfBlocks."""
-        self._open()
+        self._host.check_open()
         count = whole_number("count", count, 0)
         pages = self._claims.take(min(count, self.pages + 1), _ALLOCATED)
         if pages is None:
@@ -128,14 +107,16 @@ class HostPool:
 
     def backup(self, block_ids: BlockTables, pages: BlockIds) -> None:
         """Fills pages from the device's blocks, all layers. Returns with the bytes in place."""
-        self._backup(self._tables(block_ids), self._page_ids(pages), self._copier.record_event())
+        ids = self._page_ids(pages)
+        with self._held_rows(block_ids, len(ids)) as rows:
+            self._host.copy_in(ids, rows, self._host.record_event())
 
     def load(self, pages: BlockIds, block_ids: BlockTables, layer: int | None = None) -> None:
         """Fills blocks from pages, for one layer or all. Returns with the bytes in place."""
-        layer = None if layer is None else check_layer(layer, self._pool.layers)
-        self._load(
-            self._page_ids(pages), self._tables(block_ids), layer, 0, self._copier.record_event()
-        )
+        layer = None if layer is None else check_layer(layer, self._host.pool.layers)
+        ids = self._page_ids(pages)
+        with self._held_rows(block_ids, len(ids)) as rows:
+            self._host.copy_out(ids, rows, layer, self._host.record_event())
 
     def get_page(self, page: int) -> torch.Tensor:
         """A copy of a page's `page_bytes`, tensor after tensor, each in the layout's order."""
@@ -155,123 +136,32 @@ class HostPool:
 
     def buffers(self, pages: BlockIds) -> dict[str, Buffers]:
         """Where pages are, by tensor and in the order of `get_page`. Valid until `close`."""
-        ids, base = self._page_ids(pages), self.memory.data_ptr()
-        found = {}
-        for stack, offset in zip(self._layout.stacks, self._open().offsets, strict=True):
-            slots = ids[:, None] + np.arange(stack.pieces) * self.pages
-            found[stack.name] = Buffers(
-                base + offset + slots * stack.page_stride, stack.piece_bytes
-            )
-        return found
+        return self._host.buffers(self._page_ids(pages))
 
     def close(self) -> None:
         """Unpins the memory, and lets go of it and of the device pool. May be called twice."""
-        self._mapped = None
-        self._cleanup.close()
-
-    @property
-    def _pool(self) -> KVPool:
-        return self._open().pool
-
-    def _open(self) -> "_Mapped":
-        if (mapped := self._mapped) is None:
-            raise InvalidState("The host pool is closed.")
-        return mapped
-
-    def _wanted_pages(self, nbytes: int | str | None, ratio: float | None, device: float) -> int:
-        if nbytes is not None and ratio is not None:
-            raise InvalidArgument(f"The host pool has the size {nbytes} and the ratio {ratio}.")
-        if nbytes is not None:
-            pages = self._layout.pages_in(min(parse_size(nbytes, "host_bytes"), 1 << 62))
-        elif isinstance(ratio := 2 if ratio is None else ratio, int | float) and 0 < ratio < 1e9:
-            pages = math.ceil(device * ratio)
-        else:
-            raise InvalidArgument(f"ratio is {ratio!r}, and must be a positive number.")
-        if not pages:
-            raise InvalidArgument(
-                f"host_bytes is {nbytes}, and one page takes {self._layout.nbytes(1):,} bytes."
-            )
-        return min(pages, MAX_BLOCKS)
-
-    def _allocate(
-        self, budget: HostBudget, allocator: Callable[[int], torch.Tensor]
-    ) -> torch.Tensor:
-        nbytes = self._layout.nbytes(self.pages)
-        self._cleanup.callback(budget._book(nbytes).close)
-        memory = allocator(nbytes)
-        if not (
-            torch.is_tensor(memory)
-            and (memory.dtype, memory.device.type, memory.stride()) == (torch.uint8, "cpu", (1,))
-            and len(memory) >= nbytes
-        ):
-            raise InvalidArgument(f"The allocator gave {memory!r:.80}, not {nbytes} flat bytes.")
-        return memory[:nbytes]
+        self._host.close()
 
     def _page_ids(self, pages: BlockIds) -> Ids:
-        self._open()
+        self._host.check_open()
         ids = as_ids(pages)
         check_in_pool(ids, self.pages)
         return ids
 
-    def _tables(self, block_ids: BlockTables) -> dict[str, Ids]:
-        """The checked ids of each block table. One list stands for all of them."""
-        sizes = memory_of(self._pool).table_blocks
-        tables = ids_by_table(block_ids, sizes)
-        for table, ids in tables.items():
-            check_in_pool(ids, sizes[table])
-        return tables
-
-    def _backup(self, tables: Mapping[str, Ids], pages: Ids, after: DeviceEvent) -> None:
-        rows = len(pages) * self._layout.page_size
-        for table, pairing in self._open().to_host.items():
-            self._copier.write_back(pairing.plan(tables[table], pages, 0, rows), after)
-
-    def _load(
-        self,
-        pages: Ids,
-        tables: Mapping[str, Ids],
-        layer: int | None,
-        first_row: int,
-        after: DeviceEvent,
-    ) -> None:
-        rows = len(pages) * self._layout.page_size
-        for table, pairing in self._open().to_device[layer].items():
-            self._copier.run(pairing.plan(pages, tables[table], first_row, rows), after)
-
     def _pieces(self, page: int) -> list[torch.Tensor]:
-        page, mapped = whole_number("page", page, 0, self.pages - 1), self._open()
-        return [
-            mapped.memory[offset + page * stack.page_stride :].as_strided(
-                (stack.pieces, stack.piece_bytes), (self.pages * stack.page_stride, 1)
-            )
-            for stack, offset in zip(self._layout.stacks, mapped.offsets, strict=True)
-        ]
+        return self._host.pieces(whole_number("page", page, 0, self.pages - 1))
 
-
-class _Mapped:
-    """Both pools' memory and all that points into it, so that `close` drops them together."""
-
-    def __init__(self, memory: torch.Tensor, layout: HostLayout, pages: int, pool: KVPool) -> None:
-        self.memory, self.pool, self.offsets = memory, pool, layout.offsets(pages)
-        host = layout.views(memory.data_ptr(), pages)
-
-        def pair(layers: Iterable[int], to_host: bool) -> dict[str, Pairing]:
-            sides: dict[str, tuple[list[View], list[View]]] = defaultdict(lambda: ([], []))
-            for layer in layers:
-                sources, destinations = sides[pool.spec.layer(layer).table]
-                for name, view in memory_of(pool).views[layer].items():
-                    sources.append(view if to_host else host[layer][name])
-                    destinations.append(host[layer][name] if to_host else view)
-            return {table: Pairing(*both, memory=(memory, pool)) for table, both in sides.items()}
-
-        self.to_host = pair(pool.layers, True)
-        self.to_device = {None: pair(pool.layers, False)} | {
-            layer: pair([layer], False) for layer in pool.layers
-        }
-
-
-def _usual_budget(pool: KVPool) -> HostBudget:
-    ranks = pool.shard.tp_size * pool.shard.pp_size
-    if pool.device.type == "cuda":
-        ranks = min(ranks, torch.cuda.device_count())
-    return HostBudget(ranks=local_ranks(ranks))
+    @contextlib.contextmanager
+    def _held_rows(self, block_ids: BlockTables, pages: int) -> Iterator[dict[str, Rows]]:
+        """The rows of so many pages, in blocks that `alloc` passes by while the copy runs."""
+        memory, rows = memory_of(self._host.pool), {}
+        for name, ids in memory.ids_by_table(block_ids).items():
+            table = memory.tables[name]
+            end = pages * self.page_tokens // table.block_tokens * table.block_rows
+            used = used_ids(ids, table.block_rows, memory.table_blocks[name], 0, end)
+            rows[name] = Rows(used, 0, end)
+        hold = memory.blocks.hold_for_reading({name: some.ids for name, some in rows.items()})
+        try:
+            yield rows
+        finally:
+            hold.lift()

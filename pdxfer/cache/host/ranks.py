@@ -22,21 +22,28 @@ def check_group(group: Group) -> Group:
     return group
 
 
-def smallest(value: int, group: Group, timeout: float, subject: int = 0) -> int:
+def smallest(value: int, group: Group, timeout: float) -> int:
+    """A collective call."""
+    return smallest_and_largest(value, group, timeout)[0]
+
+
+def smallest_and_largest(
+    value: int, group: Group, timeout: float, subject: int = 0
+) -> tuple[int, int]:
     """A collective call. `subject` says what the value is of, and must be equal on every rank."""
     if group is None:
-        return value
-    values = torch.tensor([value, subject, -subject], device="cpu")
+        return value, value
+    values = torch.tensor([value, -value, subject, -subject], device="cpu")
     try:
         work = dist.all_reduce(values, dist.ReduceOp.MIN, group, async_op=True)
         # To torch, no time at all means no deadline.
         work.wait(timedelta(seconds=max(timeout, 0.001)))
     except RuntimeError as error:
         raise PeerLost(f"The group's ranks did not all answer in {timeout} s: {error}") from error
-    least, lowest_subject, negated_highest = values.tolist()
+    least, negated_most, lowest_subject, negated_highest = values.tolist()
     if lowest_subject != -negated_highest:
         raise InvalidState(
             "The group's ranks asked about different prompts. Each must make the same lookups and "
             "loads, in the same order."
         )
-    return int(least)
+    return int(least), -int(negated_most)

@@ -3,38 +3,48 @@
 import atexit
 import contextlib
 import logging
+import math
 import os
+import secrets
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from typing import Any, Self, TypedDict, TypeVar, Unpack
+from concurrent.futures import Future, wait
+from functools import partial
+from typing import Self, TypedDict, TypeVar, Unpack
 
 from pdxfer.cache.host.budget import HostBudget
-from pdxfer.cache.host.layout import HostLayout
-from pdxfer.cache.host.pool import HostPool
-from pdxfer.cache.host.ranks import Group
-from pdxfer.cache.layout.planner import BlockTables, check_distinct
-from pdxfer.cache.layout.spec import KVSpec
+from pdxfer.cache.host.pages import HostPages
+from pdxfer.cache.host.ranks import Group, check_group, smallest
+from pdxfer.cache.host.sizes import count_pages, usual_budget, warn_if_small
+from pdxfer.cache.layout.planner import BlockTables
 from pdxfer.cache.pool import KVPool
-from pdxfer.cache.storage import Storage, open_storage
-from pdxfer.cache.tiered.controller import WRITE_POLICIES, Controller
-from pdxfer.cache.tiered.hashing import Content, TokenIds, page_keys
+from pdxfer.cache.storage import Storage
+from pdxfer.cache.tiered.back_end import MOST_WAITING_CALLS, BackEnd
+from pdxfer.cache.tiered.caller_blocks import CallerBlocks
+from pdxfer.cache.tiered.controller import WRITE_POLICIES, Controller, Destination, Query
+from pdxfer.cache.tiered.events import CacheEvent, SectionFeed
+from pdxfer.cache.tiered.hashing import Content, Prompt, TokenIds, seed_of
+from pdxfer.cache.tiered.kinds import kinds_of
+from pdxfer.cache.tiered.opening import open_in_time, register_in_time
 from pdxfer.cache.tiered.pending import Load, Request, give
-from pdxfer.cache.tiered.prefix import private_index
-from pdxfer.cache.tiered.shared_pool import SharedHostPool
+from pdxfer.cache.tiered.search import Hit
+from pdxfer.cache.tiered.section import open_section
 from pdxfer.cache.tiered.storage_tier import StorageTier
 from pdxfer.cache.tiered.stored_format import StoredFormat
 from pdxfer.cache.workers import Workers
-from pdxfer.checks import choice, seconds, whole_number
-from pdxfer.errors import Aborted, InvalidArgument, InvalidBlocks, InvalidState, Unsupported
+from pdxfer.checks import choice, flag, seconds, whole_number
+from pdxfer.errors import Aborted, InvalidArgument, InvalidState, StorageError
 from pdxfer.waiting import Pending
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 PREFETCH_POLICIES = ("best_effort", "wait_complete", "timeout")
-_MOST_WAITING_CALLS = 64
+# Threads start only as they are needed. The last few are never taken by a wait for storage.
+_MOST_THREADS = MOST_WAITING_CALLS + 64
+# While events are taken, this many stored pages of each kind are checked each second.
+_AUDITED_PAGES = 1024
 
 
 class LoadOptions(TypedDict, total=False):
@@ -42,6 +52,7 @@ class LoadOptions(TypedDict, total=False):
     cached_tokens: int
     """Leading tokens that are in the blocks already, and are not written."""
     prefetch_policy: str | None
+    label: object
     timeout: float | None
 
 
@@ -53,7 +64,7 @@ class TieredCache:
     """
 
     page_tokens: int
-    """Hits are multiples of this."""
+    """Hits are multiples of this, unless the model has windows or states."""
 
     def __init__(
         self,
@@ -76,55 +87,95 @@ class TieredCache:
         weights: str | None = None,
         group: Group = None,
         timeout: float = 30,
+        full_share: float | None = None,
+        adopt: bool = False,
+        events: bool = False,
     ) -> None:
         if not isinstance(pool, KVPool):
             raise InvalidArgument(f"A cache needs a KVPool, not {pool!r:.80}.")
-        check_cacheable(pool.spec)
+        if not isinstance(budget, HostBudget | None):
+            raise InvalidArgument(f"budget is {budget!r:.80}, and must be a HostBudget.")
         self._timeout = seconds("timeout", timeout)
         self._prefetch_policy = choice("prefetch_policy", prefetch_policy, PREFETCH_POLICIES)
         self._prefetch_timeout = _base_and_rate(prefetch_timeout)
         write_policy = choice("write_policy", write_policy, WRITE_POLICIES)
         batch_pages = whole_number("batch_pages", batch_pages, 1)
         threshold = whole_number("prefetch_threshold", prefetch_threshold, 0)
-        naming = StoredFormat(HostLayout(pool.spec, pool.shard, layout, page_size), tp_lcm_size)
-        self._set_weights(weights)
-        options: dict[str, Any] = {"ratio": ratio, "layout": layout, "page_size": page_size}
-        options |= {"pin": pin, "budget": budget, "group": group, "timeout": self._timeout}
+        adopt, self._has_events = flag("adopt", adopt), flag("events", events)
+        self._group, self._is_shared = check_group(group), shared is not None
+        seed_of(None, None, weights)  # checks it
+        self._weights, self._resets = weights, 0
+        self._reset_name: str | None = None
+        self._reset_names: set[str] = set()
+
+        kinds = kinds_of(pool.spec, pool.shard, layout, page_size)
+        self.page_tokens = kinds[0].layout.page_tokens
+        namings = [
+            StoredFormat(kind.layout, tp_lcm_size, "" if kind.rule == "full" else f"{kind.name}_")
+            for kind in kinds
+        ]
+        layouts = [kind.layout for kind in kinds if kind.rule != "mark"]
+        counts = count_pages(pool, layouts, host_bytes, ratio, full_share)
+        # A prefix that needs a mark has a page of its own in every other section.
+        counts += [min(counts)] * (len(kinds) - len(layouts))
+        budget = budget or usual_budget(pool)
+
         with contextlib.ExitStack() as resources:
-            store = self._tier = None
+            store = back_end = None
             if storage is not None:
-                store = storage if isinstance(storage, Storage) else open_storage(storage)
-                resources.enter_context(store)
-                store.accept(naming.format)
-            self._host = resources.enter_context(
-                _host_pool(pool, host_bytes, shared, store, options)
-            )
-            self.page_tokens = self._host.page_tokens
-            if isinstance(self._host, SharedHostPool):
-                index = self._host.index
-            else:
-                index = private_index(self._host.pages)
-            if store is not None:
-                store.register(self._host.memory)
-                self._tier = StorageTier(
-                    *(store, self._host, index, naming),
-                    write_back=write_policy == "write_back",
-                    batch_pages=batch_pages,
-                    threshold_pages=max(-(-threshold // self.page_tokens), 1),
+                forms = [naming.format for naming in namings]
+                store = resources.enter_context(open_in_time(storage, forms, self._timeout))
+                back_end = BackEnd(store, self._timeout)
+            sections = [
+                open_section(
+                    resources,
+                    pool,
+                    kind,
+                    smallest(count, group, self._timeout),
+                    storage=store,
+                    shared=shared,
+                    pin=flag("pin", pin),
+                    budget=budget,
                     timeout=self._timeout,
                 )
+                for kind, count in zip(kinds, counts, strict=True)
+            ]
+            for section, naming in zip(sections, namings, strict=True):
+                if self._has_events and section.kind.rule != "mark":
+                    section.feed = SectionFeed(section.kind, section.index, section.host.pages)
+                if back_end:
+                    register_in_time(
+                        back_end.storage, section.host.memory, resources, self._timeout
+                    )
+                    section.storage = StorageTier(
+                        back_end,
+                        section.host,
+                        section.index,
+                        naming,
+                        feed=section.feed,
+                        write_back=write_policy == "write_back",
+                        batch_pages=batch_pages,
+                        adopt=adopt,
+                    )
             self._resources = resources.pop_all()
+        if kinds[0].rule == "full":
+            warn_if_small(pool, kinds[0].layout, sections[0].host.pages)
         self._open_controller: Controller | None = Controller(
-            *(self._host, index, self._tier),
+            sections,
+            back_end,
             write_policy=write_policy,
             batch_pages=batch_pages,
+            threshold=threshold,
             group=group,
         )
         # Saves keep their order among themselves and with `invalidate`. So must the calls in which
         # the ranks of a group meet.
         self._saves = Workers("save", 1)
-        self._loads = Workers("load", _MOST_WAITING_CALLS if group is None else 1)
-        self._waits = Workers("wait", _MOST_WAITING_CALLS)
+        self._loads = Workers("load", _MOST_THREADS if group is None else 1)
+        self._waits = Workers("wait", _MOST_THREADS)
+        self._saving: set[Request] = set()
+        self._audit: Future[None] | None = None
+        self._next_audit = 0.0
         self._requests: set[Request] = set()
         self._lock = threading.Lock()
         self._closed: Future[None] = Future()
@@ -151,19 +202,26 @@ class TieredCache:
         salt: str | None = None,
         *,
         content: Content | None = None,
+        label: object = None,
         timeout: float | None = None,
     ) -> Pending[int]:
-        """Copies whole pages to the host pool. Ends when the blocks may be reused.
+        """Copies a computed prompt to the host pool. Ends when the blocks may be reused.
 
-        Gives the leading tokens that are now cached, which are fewer if the host pool is too full.
+        Windows and states must be as they were after exactly these tokens. Gives the leading
+        tokens that are now cached, which are fewer if the host pool is too full.
         """
-        keys = self._keys(token_ids, adapter, salt, content)
-        tables, request = self._host._tables(block_ids), self._request(timeout)
-        needed = len(keys) * self._controller.blocks_in_page
-        if (given := min(map(len, tables.values()))) < needed:
-            raise InvalidBlocks(f"The whole pages need {needed} blocks, and {given} were given.")
-        after = self._host._copier.record_event()
-        return self._tokens(self._saves, request, self._controller.save, keys, tables, after)
+        query = self._query(token_ids, adapter, salt, content, label, timeout)
+        controller, request = self._controller, query.request
+        blocks = CallerBlocks(self._pool, block_ids, self._host.record_event())
+        ends = blocks.ends_in(query.limit, self.page_tokens) if controller.has_tails else []
+        request.holds.callback(blocks.check_for_saving(query.limit, ends).lift)
+        with self._lock:
+            # This save waits behind the others, so they may not wait for storage past its time.
+            request.deadline = time.monotonic() + request.timeout
+            for earlier in self._saving if controller.back_end else ():
+                earlier.deadline = min(earlier.deadline, request.deadline)
+            self._saving.add(request)
+        return self._run(self._saves, query, partial(controller.save, query, ends, blocks))
 
     def lookup(
         self,
@@ -175,8 +233,24 @@ class TieredCache:
         timeout: float | None = None,
     ) -> Pending[int]:
         """The leading tokens in the host pool and storage. `load` may find fewer, so trust it."""
-        keys = self._keys(token_ids, adapter, salt, content)
-        return self._tokens(self._loads, self._request(timeout), self._controller.lookup, keys)
+        query = self._query(token_ids, adapter, salt, content, None, timeout)
+        return self._run(self._loads, query, lambda: self._controller.lookup(query, False).tokens)
+
+    def find(
+        self,
+        token_ids: TokenIds,
+        adapter: str | None = None,
+        salt: str | None = None,
+        *,
+        content: Content | None = None,
+        fetch: bool = False,
+        label: object = None,
+        timeout: float | None = None,
+    ) -> Pending[Hit]:
+        """As `lookup`, and says which tier has the tokens. With `fetch` it prefetches them too."""
+        query = self._query(token_ids, adapter, salt, content, label, timeout)
+        work = partial(self._controller.lookup, query, flag("fetch", fetch))
+        return self._run(self._loads, query, work)
 
     def prefetch(
         self,
@@ -185,11 +259,12 @@ class TieredCache:
         salt: str | None = None,
         *,
         content: Content | None = None,
+        label: object = None,
         timeout: float | None = None,
     ) -> Pending[int]:
         """Brings a prefix from storage to the host pool, and gives the tokens that are there."""
-        keys = self._keys(token_ids, adapter, salt, content)
-        return self._tokens(self._waits, self._request(timeout), self._controller.prefetch, keys)
+        query = self._query(token_ids, adapter, salt, content, label, timeout)
+        return self._run(self._waits, query, partial(self._controller.prefetch, query))
 
     def load(
         self,
@@ -199,7 +274,10 @@ class TieredCache:
         salt: str | None = None,
         **options: Unpack[LoadOptions],
     ) -> Pending[int]:
-        """Fills blocks with the longest cached prefix that they have room for. Gives its tokens."""
+        """Fills blocks with the longest cached prefix that they have room for. Gives its tokens.
+
+        That may be every token. A model needs one to compute, so pass all but a prompt's last.
+        """
         return self._load(False, token_ids, block_ids, adapter, salt, **options).done()
 
     def start_load(
@@ -217,7 +295,17 @@ class TieredCache:
         """Waits for the writes that the policy has made due. False means that some were lost."""
         self._check_open()
         saves, request = self._saves.unfinished(), self._request(timeout)
-        return self._start(self._waits, request, lambda: self._controller.flush(saves, request))
+
+        def flush() -> bool:
+            wait(saves)  # each has a deadline of its own
+            if not (back_end := self._controller.back_end):
+                return True
+            complete = back_end.flush(request)
+            if self._has_events and back_end.usable():
+                back_end.wait(request, back_end.askers.submit(partial(self._audit_storage, None)))
+            return complete
+
+        return self._start(self._waits, request, flush)
 
     def invalidate(self, weights: str | None = None) -> Pending[None]:
         """Makes everything that was saved so far a miss, as after a weight update.
@@ -227,11 +315,56 @@ class TieredCache:
         """
         self._check_open()
         request, remove = self._request(None), weights in (None, self._weights)
-        if weights is not None:
-            self._set_weights(weights)
-        return self._start(
-            self._saves, request, lambda: self._controller.invalidate(remove, request)
-        )
+        seed_of(None, None, weights)  # checks it
+        self._weights = self._weights if weights is None else weights
+        # Cancelling the call ends only its wait: half an invalidation would leave stale hits.
+        began = Request(request.timeout)
+        cleared = self._saves.submit(partial(self._invalidate, remove, self._count_reset(), began))
+
+        def wait_for_removal() -> None:
+            if (removal := cleared.result()) and not began.wait(removal):
+                problem = (
+                    f"The stored pages have not been removed after {request.timeout} s. This "
+                    "cache leaves storage alone until they are."
+                )
+                log.warning("%s", problem)
+                raise StorageError(problem)
+            if removal:
+                removal.result()
+
+        return self._start(self._waits, request, wait_for_removal)
+
+    def reset(self, name: str | None = None) -> Pending[None]:
+        """Makes everything that was saved so far a miss for this cache alone, from this call on.
+
+        Storage and a shared pool keep their pages for others. From now on this cache shares pages
+        only with caches that were reset with the same `name`, as the ranks of a server must be.
+        """
+        self._check_open()
+        if name is None and self._group is not None:
+            raise InvalidArgument(
+                "reset() has no name, and the ranks of a group need the same one."
+            )
+        seed_of(None, None, None, name)  # checks it
+        if name in self._reset_names:
+            raise InvalidArgument(f"The cache was reset as {name!r} before. Give a new name.")
+        self._reset_name = secrets.token_hex(16) if name is None else name
+        self._reset_names.add(self._reset_name)
+        self._forget_events(self._count_reset())
+        tidy = (lambda: None) if self._is_shared else self._controller.clear_host
+        return self._start(self._saves, self._request(None), tidy)
+
+    def take_events(self) -> list[CacheEvent]:
+        """What has entered and left the tiers since the last call. It never waits for storage."""
+        self._check_open()
+        if not self._has_events:
+            raise InvalidState("This cache keeps no events. Make it with events=True.")
+        back_end, now = self._controller.back_end, time.monotonic()
+        if back_end and now >= self._next_audit and (not self._audit or self._audit.done()):
+            self._next_audit = now + 1
+            self._audit = back_end.askers.submit(partial(self._audit_storage, _AUDITED_PAGES))
+        feeds = [section.feed for section in self._controller.sections if section.feed]
+        return [event for feed in feeds for event in feed.take()]
 
     def stats(self) -> dict[str, int]:
         """Counters since the start, and the host pool's pages now."""
@@ -247,7 +380,16 @@ class TieredCache:
 
     @property
     def _pool(self) -> KVPool:
-        return self._host._pool
+        return self._host.pool
+
+    @property
+    def _host(self) -> HostPages:
+        """The first section's memory, which is all of it unless the model has windows or states."""
+        return self._controller.sections[0].host
+
+    @property
+    def _tier(self) -> StorageTier | None:
+        return self._controller.sections[0].storage
 
     @property
     def _controller(self) -> Controller:
@@ -266,31 +408,56 @@ class TieredCache:
         content: Content | None = None,
         cached_tokens: int = 0,
         prefetch_policy: str | None = None,
+        label: object = None,
         timeout: float | None = None,
     ) -> Load:
-        keys = self._keys(token_ids, adapter, salt, content)
-        tables, request = self._host._tables(block_ids), self._request(timeout)
-        keys = keys[: min(map(len, tables.values())) // self._controller.blocks_in_page]
-        for ids in tables.values():
-            check_distinct(ids[: len(keys) * self._controller.blocks_in_page])
-        spec, cached = self._pool.spec, whole_number("cached_tokens", cached_tokens, 0)
-        if spec.opaque and cached % (block := spec.block_size * self._pool.shard.dcp_size):
-            raise Unsupported(
-                f"{spec.layout} moves whole blocks of {block}, not from token {cached}."
-            )
+        query = self._query(token_ids, adapter, salt, content, label, timeout)
+        controller, request = self._controller, query.request
+        cached = whole_number("cached_tokens", cached_tokens, 0)
         policy = choice(
             "prefetch_policy", prefetch_policy or self._prefetch_policy, PREFETCH_POLICIES
         )
+        blocks = CallerBlocks(self._pool, block_ids, self._host.record_event())
+        query.limit = controller.usable_tokens(min(query.limit, blocks.room))
+        request.holds.callback(blocks.check_for_loading(query.limit, cached).lift)
         if policy == "timeout":
             base, per_1024 = self._prefetch_timeout
-            tokens = len(keys) * self.page_tokens
-            request.deadline = time.monotonic() + base + per_1024 * tokens / 1024
-        load = Load(request, self._pool, self.page_tokens, by_layer)
-        load._done = self._tokens(
-            *(self._loads, request, self._controller.load, keys, tables, cached),
-            *(policy != "best_effort", self._host._copier.record_event(), load),
-        )
+            request.deadline = time.monotonic() + base + per_1024 * query.limit / 1024
+        load = Load(request, self._pool.layers)
+        to = Destination(blocks, cached, by_layer, load._report)
+        work = partial(controller.load, query, to, use_storage=policy != "best_effort")
+        load._done = self._run(self._loads, query, work)
         return load
+
+    def _invalidate(self, remove_stored: bool, resets: int, began: Request) -> Future[None] | None:
+        """Runs in the line of saves. Later ones wait for the removal, or their backups are lost."""
+        self._forget_events(resets)
+        removal = self._controller.invalidate(remove_stored)
+        began.note_progress()
+        if removal:
+            pause = Request(began.timeout)
+            with self._lock:
+                pause.deadline = min((save.deadline for save in self._saving), default=math.inf)
+                self._saving.add(pause)
+            pause.wait(removal)
+            with self._lock:
+                self._saving.discard(pause)
+        return removal
+
+    def _count_reset(self) -> int:
+        with self._lock:
+            self._resets += 1
+            return self._resets
+
+    def _forget_events(self, resets: int) -> None:
+        for section in self._controller.sections:
+            if section.feed:
+                section.feed.forget(resets)
+
+    def _audit_storage(self, most: int | None) -> None:
+        for section in self._controller.sections:
+            if section.storage:
+                section.storage.audit(most)
 
     def _close_at_exit(self) -> None:
         if os.getpid() == self._pid and self._begin_closing():
@@ -316,11 +483,14 @@ class TieredCache:
             requests = list(self._requests)
         for request in requests:
             request.cancel()
-        idle = [crew.close(self._timeout + 1) for crew in (self._saves, self._loads, self._waits)]
-        if (not self._tier or self._tier.close()) and all(idle):
+        idle = [
+            workers.close(self._timeout + 1) for workers in (self._saves, self._loads, self._waits)
+        ]
+        back_end = self._controller.back_end
+        if (not back_end or back_end.close()) and all(idle):
             self._resources.close()
-            # They hold the index, and a shared one keeps its whole file in memory.
-            self._open_controller = self._tier = None
+            # It has the indexes, and a shared one keeps its whole file in memory.
+            self._open_controller = None
         else:
             # The stuck call may yet touch the pages, so they must stay this cache's.
             log.warning("Storage is stuck, so the host pool is kept until this process ends.")
@@ -335,30 +505,39 @@ class TieredCache:
         if self._closing():
             raise InvalidState("The cache is closed.")
 
-    def _set_weights(self, weights: str | None) -> None:
-        page_keys([], 1, weights=weights)  # checks it
-        self._weights = weights
-
-    def _keys(
-        self, token_ids: TokenIds, adapter: str | None, salt: str | None, content: Content | None
-    ) -> list[bytes]:
+    def _query(
+        self,
+        token_ids: TokenIds,
+        adapter: str | None,
+        salt: str | None,
+        content: Content | None,
+        label: object,
+        timeout: float | None,
+    ) -> Query:
         self._check_open()
-        return page_keys(token_ids, self.page_tokens, adapter, salt, content, self._weights)
+        resets, seed = self._resets, seed_of(adapter, salt, self._weights, self._reset_name)
+        prompt = Prompt(token_ids, self.page_tokens, seed, content, label=label, resets=resets)
+        limit = self._controller.usable_tokens(prompt.tokens)
+        return Query(prompt, limit, self._request(timeout), contextlib.ExitStack())
 
     def _request(self, timeout: float | None) -> Request:
         return Request(self._timeout if timeout is None else seconds("timeout", timeout))
 
-    def _tokens(
-        self, crew: Workers, request: Request, step: Callable[..., int], *arguments: object
-    ) -> Pending[int]:
-        return self._start(crew, request, lambda: step(*arguments, request) * self.page_tokens)
+    def _run(self, workers: Workers, query: Query, work: Callable[[], T]) -> Pending[T]:
+        def with_leases() -> T:
+            with query.leases:
+                return work()
 
-    def _start(self, crew: Workers, request: Request, work: Callable[[], T]) -> Pending[T]:
+        return self._start(workers, query.request, with_leases)
+
+    def _start(self, workers: Workers, request: Request, work: Callable[[], T]) -> Pending[T]:
         result: Future[T] = request.promise()
 
         def serve() -> None:
             try:
-                give(result, work())
+                value = work()
+                request.lift_holds()
+                give(result, value)
             except Aborted:
                 request.cancel()  # not with this error, whose traceback would keep the pools
             except Exception as error:
@@ -366,35 +545,17 @@ class TieredCache:
             finally:
                 with self._lock:
                     self._requests.discard(request)
+                    self._saving.discard(request)
 
-        with self._lock:
-            self._check_open()
-            crew.submit(serve)
-            self._requests.add(request)
+        try:
+            with self._lock:
+                self._check_open()
+                workers.submit(serve)
+                self._requests.add(request)
+        except BaseException:
+            request.lift_holds()
+            raise
         return Pending(result, request.cancel)
-
-
-def check_cacheable(spec: KVSpec) -> None:
-    for layer in range(spec.total_layers):
-        if window := spec.layer(layer).window:
-            raise Unsupported(
-                f"Layer {layer} has a sliding window of {window} tokens, so its blocks may lack "
-                "the earlier ones, and the cache keeps only pages that have every layer."
-            )
-
-
-def _host_pool(
-    pool: KVPool, nbytes: Any, shared: str | None, storage: Storage | None, options: dict[str, Any]
-) -> HostPool:
-    allocator = None if storage is None else storage.allocator
-    if shared is None:
-        return HostPool(pool, nbytes, allocator=allocator, **options)
-    if allocator:
-        raise Unsupported(
-            f"{type(storage).__name__} reads through another process, which could still write a "
-            "page after this one was killed. It cannot be used with a shared host pool."
-        )
-    return SharedHostPool(shared, pool, nbytes, **options)
 
 
 def _base_and_rate(value: object) -> tuple[float, float]:

@@ -7,11 +7,14 @@ from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
 from typing import Any, TypeVar
 
-from pdxfer.cache.pool import KVPool, check_layer
+from pdxfer.cache.pool import check_layer
 from pdxfer.errors import Aborted
 from pdxfer.waiting import Pending
 
 T = TypeVar("T")
+
+# How soon a wait notices that another thread has brought its deadline forward.
+_RECHECK_SECONDS = 0.1
 
 
 class Request:
@@ -20,9 +23,10 @@ class Request:
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
         self.deadline = float("inf")
-        """For all waits together. `timeout` bounds each."""
+        """For all waits together. `timeout` bounds each, and the first counts from the call."""
+        self._progressed_at = time.monotonic()
         self.holds = contextlib.ExitStack()
-        """What must be let go of before the caller hears of a failure. Use it in `copying`."""
+        """What must be let go of before the caller hears of the end. Add to it in `copying`."""
         self._cancelled: Future[None] = Future()
         self._copying = threading.Lock()
         self._results: list[Future[Any]] = []
@@ -40,9 +44,28 @@ class Request:
 
     def wait(self, *futures: Future[Any]) -> bool:
         """Whether one of them ended, in time and before a cancellation."""
-        left = min(self.timeout, self.deadline - time.monotonic(), threading.TIMEOUT_MAX)
-        wait([*futures, self._cancelled], max(left, 0), FIRST_COMPLETED)
-        return not self.cancelled and any(future.done() for future in futures)
+        while True:
+            left = min(self._progressed_at + self.timeout, self.deadline) - time.monotonic()
+            pause = min(max(left, 0), _RECHECK_SECONDS)
+            ended = wait([*futures, self._cancelled], pause, FIRST_COMPLETED).done
+            if self.cancelled or (not ended and left <= 0):
+                return False
+            if ended:
+                self.note_progress()
+                return True
+
+    def note_progress(self) -> None:
+        """Gives the next wait a whole `timeout`."""
+        self._progressed_at = time.monotonic()
+
+    @property
+    def timed_out(self) -> bool:
+        """Whether a whole `timeout` has passed with no progress."""
+        return not self.cancelled and time.monotonic() >= self._progressed_at + self.timeout
+
+    def lift_holds(self) -> None:
+        with self._copying:
+            self.holds.close()
 
     @contextlib.contextmanager
     def copying(self) -> Iterator[None]:
@@ -57,8 +80,7 @@ class Request:
         self.fail(Aborted("The call was cancelled."))
 
     def fail(self, error: BaseException) -> None:
-        with self._copying:
-            self.holds.close()
+        self.lift_holds()
         for future in self._results:
             with contextlib.suppress(InvalidStateError):
                 future.set_exception(error)
@@ -69,10 +91,9 @@ class Load:
 
     _done: Pending[int]
 
-    def __init__(self, request: Request, pool: KVPool, page_tokens: int, by_layer: bool) -> None:
-        self._request, self._pool, self._page_tokens = request, pool, page_tokens
-        self._by_layer = by_layer
-        self._steps = {step: request.promise() for step in (None, *pool.layers)}
+    def __init__(self, request: Request, layers: range) -> None:
+        self._request, self._layers = request, layers
+        self._steps = {step: request.promise() for step in (None, *layers)}
 
     def hit(self) -> Pending[int]:
         """Ends when the length of the hit is settled, before any layer is copied."""
@@ -80,7 +101,7 @@ class Load:
 
     def layer(self, layer: int) -> Pending[int]:
         """Ends when this layer is in the blocks."""
-        return Pending(self._steps[check_layer(layer, self._pool.layers)], self.cancel)
+        return Pending(self._steps[check_layer(layer, self._layers)], self.cancel)
 
     def done(self) -> Pending[int]:
         return self._done
@@ -89,9 +110,9 @@ class Load:
         """Returns once nothing writes the blocks, which is after one layer's copy at most."""
         self._request.cancel()
 
-    def _report(self, layer: int | None, pages: int) -> None:
+    def _report(self, layer: int | None, tokens: int) -> None:
         """That a layer has landed, or with None that the hit is settled."""
-        give(self._steps[layer], pages * self._page_tokens)
+        give(self._steps[layer], tokens)
 
 
 def give(future: Future[T], value: T) -> None:

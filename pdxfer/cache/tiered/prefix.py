@@ -41,6 +41,11 @@ class Lease:
         """Keys that have no page yet, not even a reserved one."""
         return len(self.keys) - len(self.pages) - len(self.reserved)
 
+    def extend(self, end: int) -> None:
+        """Also holds those of the first `end` pages that others have published since."""
+        found = self._index.match(b"".join(self.keys[len(self) : end]))
+        self.pages = np.concatenate((self.pages, found))
+
     def reserve(self, evict: bool) -> None:
         """Takes as many of the lacking pages as it can."""
         self.reserved = np.concatenate((self.reserved, self._index.reserve(self.lacking, evict)))

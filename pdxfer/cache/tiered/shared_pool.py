@@ -16,7 +16,6 @@ import threading
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -24,8 +23,8 @@ from numpy.typing import NDArray
 
 from pdxfer._index import MOST_MEMBERS, PrefixIndex
 from pdxfer.cache.host.budget import HostBudget
-from pdxfer.cache.host.layout import ALIGNMENT, aligned
-from pdxfer.cache.host.pool import HostPool
+from pdxfer.cache.host.layout import ALIGNMENT, HostLayout, aligned
+from pdxfer.cache.host.pages import HostPages
 from pdxfer.cache.layout.shard import Shard
 from pdxfer.cache.lock_file import LockFile
 from pdxfer.cache.pool import KVPool
@@ -34,11 +33,12 @@ from pdxfer.cache.workers import poll
 from pdxfer.errors import InvalidArgument, OutOfMemory, Overloaded, SpecMismatch, Timeout
 
 # Changes with the file's layout, or the index's.
-_VERSION = 2
+_VERSION = 3
 _HUGE_PAGE = 2 << 20
-_HEADER_BYTES = 8 * ALIGNMENT
-# Byte n stands for member n. The door is held to come or go, and everyone inside shares the room.
-_DOOR, _ROOM = MOST_MEMBERS, MOST_MEMBERS + 1
+_HEADER_BYTES = 64 * ALIGNMENT
+# A lock on byte n says that member n is alive. A process locks the next byte while it joins or
+# leaves, and every member shares a lock on the one after that.
+_JOINING, _IN_USE = MOST_MEMBERS, MOST_MEMBERS + 1
 _NAME = re.compile(r"[\w.-]{1,100}", re.ASCII)
 
 
@@ -54,15 +54,32 @@ def shared_path(shared: str, shard: Shard) -> Path:
     return Path(folder or "/dev/shm", f"pdxfer-{name}.{rank}").absolute()
 
 
-class SharedHostPool(HostPool):
+def remove_shared(shared: str, shard: Shard) -> None:
+    """Removes the files that killed processes left under a name, one for each kind of page."""
+    path = shared_path(shared, shard)
+    for file in (path, *path.parent.glob(f"{path.name}+*")):
+        file.unlink(missing_ok=True)
+
+
+class SharedHostPages(HostPages):
     """The first process to come sets the size, and the last to go removes the file."""
 
     index: PrefixIndex
 
-    def __init__(self, name: str, pool: KVPool, host_bytes: Any, **options: Any) -> None:
-        self._name = name
+    def __init__(
+        self,
+        path: Path,
+        pool: KVPool,
+        layout: HostLayout,
+        pages: int,
+        *,
+        pin: bool,
+        budget: HostBudget,
+        timeout: float,
+    ) -> None:
+        self._path, self._timeout = path, timeout
         self._dismissing = threading.Lock()
-        super().__init__(pool, host_bytes, **options)
+        super().__init__(pool, layout, pages, pin=pin, budget=budget, allocator=None)
 
     def dismiss_dead(self) -> None:
         """Takes back the pages that killed processes held."""
@@ -79,27 +96,26 @@ class SharedHostPool(HostPool):
     def _allocate(
         self, budget: HostBudget, allocator: Callable[[int], torch.Tensor]
     ) -> torch.Tensor:
-        self._path = shared_path(self._name, self._layout.shard)
         try:
-            self._wait_at_door()
+            self._wait_to_join()
             self._cleanup.callback(self._locks.close)
             self._cleanup.callback(self._leave)
-            # After a failure the door stays shut until `_leave`, so nobody joins half a pool.
+            # After a failure that lock is kept until `_leave`, so nobody joins half a pool.
             start = self._join(budget)
-            self._lock(_DOOR, fcntl.F_UNLCK)
+            self._lock(_JOINING, fcntl.F_UNLCK)
             # This takes long for a large pool, and need not keep anybody out.
-            return torch.from_numpy(self._map(start, self._layout.nbytes(self.pages)))
+            return torch.from_numpy(self._map(start, self.layout.nbytes(self.pages)))
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.ENOMEM):
                 raise OutOfMemory(
                     f"{self._path.parent} has no room for a shared host pool of "
-                    f"{self._layout.nbytes(self.pages):,} bytes. In Docker, raise --shm-size."
+                    f"{self.layout.nbytes(self.pages):,} bytes. In Docker, raise --shm-size."
                 ) from error
             if isinstance(error, Timeout):
                 raise
             raise InvalidArgument(f"{self._path} cannot be shared: {error}.") from error
 
-    def _wait_at_door(self) -> None:
+    def _wait_to_join(self) -> None:
         """Making a large pool may take longer than the time-out, so its growth restarts that."""
         seen = 0
         while not poll(self._enter, self._timeout):
@@ -108,7 +124,7 @@ class SharedHostPool(HostPool):
                 raise Timeout(f"Another process has kept {self._path} locked for too long.")
 
     def _enter(self) -> bool:
-        """Opens the file and takes its door."""
+        """Opens the file and takes the lock for joining."""
         self._locks = LockFile(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         self._fd = self._locks.fd
         with contextlib.ExitStack() as failure:
@@ -118,32 +134,36 @@ class SharedHostPool(HostPool):
                 raise PermissionError("it is not a file of this user's")
             self._filled = found.st_blocks
             # The last to go may have removed the file since it was opened.
-            if not self._lock(_DOOR, fcntl.F_WRLCK) or not os.fstat(self._fd).st_nlink:
+            if not self._lock(_JOINING, fcntl.F_WRLCK) or not os.fstat(self._fd).st_nlink:
                 return False
             failure.pop_all()
         return True
 
     def _join(self, budget: HostBudget) -> int:
         """Makes or checks the file, and opens its index. Returns where the pages start."""
-        facts = geometry(self._layout)
+        facts = geometry(self.layout)
         ours = {
             "shared pool version": _VERSION,
             **{name: facts[name] for name in ("model", "revision", "page size")},
-            "dtype": self._layout.spec.dtype,
-            "layout": self._layout.name,
-            "tp_size": self._layout.shard.tp_size,
+            "dtype": self.layout.spec.dtype,
+            "layout": self.layout.name,
+            "tp_size": self.layout.shard.tp_size,
+            **{f"setting {name}": text for name, text in (self.layout.spec.settings or {}).items()},
             "fingerprint of layers, tensors and scales": fingerprint(facts),
         }
-        first = self._lock(_ROOM, fcntl.F_WRLCK)
-        self._lock(_ROOM, fcntl.F_RDLCK)
+        first = self._lock(_IN_USE, fcntl.F_WRLCK)
+        self._lock(_IN_USE, fcntl.F_RDLCK)
+        left_behind = 0
         if first:
-            os.ftruncate(self._fd, 0)  # whatever killed processes left
+            # The budget counted as used what killed processes left here, and that is freed now.
+            left_behind = os.fstat(self._fd).st_blocks * 512
+            os.ftruncate(self._fd, 0)
         else:
             self.pages = self._agreed_pages(ours)
         start = aligned(_HEADER_BYTES + PrefixIndex.bytes_for(self.pages), _HUGE_PAGE)
-        nbytes = self._layout.nbytes(self.pages)
+        nbytes = self.layout.nbytes(self.pages)
         if first:
-            self._cleanup.callback(budget._book(nbytes).close)
+            self._cleanup.callback(budget._book(max(nbytes - left_behind, 0)).close)
             # A sparse file would kill whoever touched a page that the file system cannot give.
             os.posix_fallocate(self._fd, 0, start + nbytes)
             os.pwrite(self._fd, json.dumps(ours | {"pages": self.pages}).encode(), 0)
@@ -176,7 +196,7 @@ class SharedHostPool(HostPool):
 
     def _agreed_pages(self, ours: dict[str, object]) -> int:
         try:
-            theirs = json.loads(os.pread(self._fd, _HEADER_BYTES, 0).rstrip(b"\0"))
+            theirs = json.loads(os.pread(self._fd, _HEADER_BYTES, 0).partition(b"\0")[0])
         except ValueError:
             theirs = {}
         for name, value in ours.items():
@@ -188,12 +208,12 @@ class SharedHostPool(HostPool):
         return int(theirs["pages"])
 
     def _leave(self) -> None:
-        inside = poll(lambda: self._lock(_DOOR, fcntl.F_WRLCK), self._timeout)
-        self._lock(_ROOM, fcntl.F_UNLCK)
-        if inside and self._lock(_ROOM, fcntl.F_WRLCK) and os.fstat(self._fd).st_nlink:
+        inside = poll(lambda: self._lock(_JOINING, fcntl.F_WRLCK), self._timeout)
+        self._lock(_IN_USE, fcntl.F_UNLCK)
+        if inside and self._lock(_IN_USE, fcntl.F_WRLCK) and os.fstat(self._fd).st_nlink:
             self._path.unlink(missing_ok=True)
-        self._lock(_ROOM, fcntl.F_UNLCK)
-        self._lock(_DOOR, fcntl.F_UNLCK)
+        self._lock(_IN_USE, fcntl.F_UNLCK)
+        self._lock(_JOINING, fcntl.F_UNLCK)
 
     def _lock(self, byte: int, kind: int) -> bool:
         """Locks of an open file, not of a process, so that one process may join twice."""

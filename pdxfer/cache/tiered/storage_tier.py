@@ -1,134 +1,180 @@
-"""Moves pages between the host pool and storage, in the background and in batches.
+"""Moves one section's pages between the host pool and storage, in the background and in batches."""
 
-Only this module's own threads call the back end. A request waits for them with a deadline and may
-give up, while they keep their pages held until the back end can no longer touch them.
-"""
-
-import contextlib
 import logging
 import threading
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, wait
-from functools import partial
-from typing import TypeVar
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
 
 from pdxfer._index import PrefixIndex
-from pdxfer.cache.host.pool import Buffers, HostPool
+from pdxfer.cache.host.pages import HostPages
 from pdxfer.cache.layout.planner import Ids
-from pdxfer.cache.storage import BuffersInUse, Storage
-from pdxfer.cache.tiered.hashing import KEY_BYTES
+from pdxfer.cache.storage import BuffersInUse, PageFormat
+from pdxfer.cache.tiered.back_end import BackEnd
+from pdxfer.cache.tiered.events import SectionFeed
+from pdxfer.cache.tiered.hashing import split_keys
 from pdxfer.cache.tiered.pending import Request
 from pdxfer.cache.tiered.prefix import Lease
 from pdxfer.cache.tiered.stored_format import StoredFormat
-from pdxfer.cache.workers import Workers
-from pdxfer.errors import PdxferError, StorageError, Timeout
+from pdxfer.errors import Timeout
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 
-# After an error the back end is left alone for this long, so that a backlog fails at once.
-_REST_SECONDS = 1.0
-# A back end that still uses this share of the host pool for failed batches is given no more.
-_MOST_QUARANTINED_SHARE = 0.25
+# Queued backups may name this many pages, at 8 bytes each, or the section's pages if that is more.
+_MOST_QUEUED_PAGES = 1 << 22
+# So many misses are also looked for among the first release's pages, in order to tell of those.
+_MOST_PROBES_FOR_RELEASED_PAGES = 1000
+
+
+@dataclass
+class _Read:
+    """One batch on its way from storage. Requests for the same prefix share it."""
+
+    first_key: bytes
+    last_key: bytes
+    job: Future[None] = field(default_factory=Future)
+    users: int = 1
+    """The job itself and the requests that wait. The last to go releases `held`."""
+    held: list[Ids] = field(default_factory=list)
 
 
 class StorageTier:
+    """`count` and `exists` call the back end, so they are for its threads. The others wait."""
+
     def __init__(
         self,
-        storage: Storage,
-        host: HostPool,
+        back_end: BackEnd,
+        host: HostPages,
         index: PrefixIndex,
         naming: StoredFormat,
         *,
+        feed: SectionFeed | None,
         write_back: bool,
         batch_pages: int,
-        threshold_pages: int,
-        timeout: float,
+        adopt: bool,
     ) -> None:
-        self._storage, self._host, self._index, self._naming = storage, host, index, naming
-        self._form = naming.format
+        self._back_end, self._storage = back_end, back_end.storage
+        self._host, self._index, self._naming, self._feed = host, index, naming, feed
         self._write_back, self._batch_pages = write_back, batch_pages
-        self._threshold_pages, self._timeout = threshold_pages, timeout
-        self._askers = Workers("ask", 4)
-        self._readers = Workers("prefetch", storage.batches_in_flight)
-        self._writers = Workers("backup", storage.batches_in_flight)
-        self._remover = Workers("remove", 1)
-        self._lock = threading.Lock()
-        # The number of pages in each failed batch that the back end may still touch. The future
-        # ends when those pages have been released.
-        self._quarantined: dict[Future[None], int] = {}
-        self._late_writes: set[Future[None]] = set()
-        self._invalidations = 0
-        self._fetching: dict[bytes, Future[None]] = {}
-        self._calls_began: dict[int, float] = {}
-        self._rest_until = 0.0
-        self.suspended = False
-        self._lost_at_flush = 0
-        self.counts: Counter[str] = Counter()
+        self._form, released = naming.format, naming.released_format
+        self.forms = [self._form, released] if adopt and released else [self._form]
+        """The formats that pages are read from. They are written in the first."""
+        self._probes_left = _MOST_PROBES_FOR_RELEASED_PAGES if released and not adopt else 0
+        self._lock = threading.RLock()
+        self._reads: dict[tuple[bytes, bytes], _Read] = {}
+        # The held pages of each backup that has not begun, by its first and last page.
+        self._queued: dict[tuple[int, int], Ids] = {}
+        self._queued_pages = 0
 
-    def count(self, keys: Sequence[bytes], known: int, request: Request) -> int:
-        """The length of the hit, given that the host pool has the first `known` pages."""
-        rest = keys[known : self._host.pages]
-        if len(rest) < self._threshold_pages or not self._usable():
-            return known
-        asked = self._askers.submit(lambda: self._call(0, self._storage.count, self._form, rest))
-        if not request.wait(asked):
-            asked.cancel()
-            return known
-        return known + (asked.result() if asked.result() >= self._threshold_pages else 0)
+    def count(self, keys: Sequence[bytes]) -> int:
+        """How many of the leading pages storage has."""
 
-    def fetch(self, keys: Sequence[bytes], request: Request) -> Lease:
-        """Brings as much of a prefix into the host pool as the request has time for."""
-        lease = Lease(self._index, keys)
-        try:
-            wanted = self.count(keys, len(lease), request)
-            while len(lease) < wanted:
-                batch = self._start_batch(
-                    keys[: min(len(lease) + self._batch_pages, wanted)], lease
-                )
-                ended = request.wait(batch)
-                shorter, lease = lease, Lease(self._index, keys)
-                grew = len(lease) > len(shorter)
-                shorter.release()
-                if not ended or not grew:
+        def count() -> int:
+            found, before = 0, -1
+            while found != before:
+                before = found
+                for form in self.forms:
+                    if found < len(keys):
+                        found += self._storage.count(form, keys[found:])
+                if len(self.forms) == 1:
                     break
-        except BaseException:
-            lease.release()
-            raise
-        return lease
+            if not found:
+                self._tell_of_released_pages(keys[0])
+            return found
 
-    def back_up(self, keys: Sequence[bytes]) -> None:
-        """Queues a prefix that is in the host pool, and holds it there until it is written."""
-        if not self._usable():
-            self._add("lost_pages", len(keys))
-            return
-        lease = Lease(self._index, keys)
+        return self._back_end.call(0, count)
 
-        def end(job: Future[None]) -> None:
-            lease.release()
-            if job.cancelled():
-                self._add("lost_pages", len(keys))
+    def exists(self, keys: Sequence[bytes]) -> list[bool]:
+        return self._back_end.call([False] * len(keys), lambda: self._exists(keys))
+
+    def audit(self, most: int | None) -> None:
+        """Tells the feed of pages that storage has evicted, which no back end reports itself."""
+        for keys in self._feed.announced(most) if self._feed else ():
+            there = self._back_end.call([True] * len(keys), lambda: self._exists(keys))  # noqa: B023
+            self._tell_feed([k for k, has in zip(keys, there, strict=True) if not has], False)
+
+    def fetch(self, lease: Lease, request: Request, on_batch: Callable[[], None]) -> bool:
+        """Extends a lease from storage. Says whether the request had time for every batch.
+
+        It reads on past a damaged page, since a back end drops only the damaged pages that it has
+        read, and the next save must be able to mend all of them.
+        """
+        keys = lease.keys
+        starts = deque(range(len(lease), len(keys), self._batch_pages))
+        reads: deque[tuple[int, _Read]] = deque()
+        if not starts:
+            return True
+        # One more than the back end runs at once, so that it is never idle. But reads that hang
+        # keep their pages, so they get no more than half of the section.
+        most = min(self._storage.batches_in_flight + 1, self._host.pages // (2 * self._batch_pages))
+        try:
+            while starts or reads:
+                while starts and len(reads) < max(most, 1):
+                    start = starts.popleft()
+                    end = min(start + self._batch_pages, len(keys))
+                    reads.append((end, self._join_read(keys[start:end])))
+                end, read = reads[0]
+                ended = self._back_end.wait(request, read.job)
+                lease.extend(end)
+                if not ended:
+                    return False
+                self._leave_read(reads.popleft()[1])
+                if starts or reads:
+                    on_batch()
+        finally:
+            for _, read in reversed(reads):
+                self._leave_read(read)
+        used = keys[: len(lease)]
+        self._back_end.readers.submit(lambda: self._touch(used))
+        return True
+
+    def back_up(self, pages: Ids) -> None:
+        """Queues held pages, and holds them on until they are written."""
+        name = int(pages[0]), int(pages[-1])
+        with self._lock:
+            if name in self._queued:
+                return  # These pages are held, so the backup that is waiting has the same keys.
+            is_full = self._queued_pages + len(pages) > max(_MOST_QUEUED_PAGES, self._host.pages)
+            if is_full or not self._back_end.usable():
+                self._back_end.add("lost_pages", len(pages))
+                self._back_end.warn("A backup was lost, since storage is failing or far behind.")
+                return
+            self._index.hold_again(pages)
+            self._queued[name] = pages
+            self._queued_pages += len(pages)
+
+        def dequeue() -> None:
+            with self._lock:
+                self._queued_pages -= len(self._queued.pop(name))
 
         def write() -> None:
+            dequeue()
             try:
-                with lease:
-                    self._write(keys)
+                self._write(split_keys(self._index.keys(pages)))
             except Timeout as error:  # of a shared index
-                self._add("lost_pages", len(keys))
+                self._back_end.add("lost_pages", len(pages))
                 log.warning("A backup was lost: %s", error)
+            finally:
+                self._index.release(pages)
 
-        self._writers.submit(write).add_done_callback(end)
+        def end(job: Future[None]) -> None:
+            if job.cancelled():
+                dequeue()
+                self._index.release(pages)
+                self._back_end.add("lost_pages", len(pages))
+
+        self._back_end.writers.submit(write).add_done_callback(end)
 
     def reserve(self, lease: Lease, request: Request) -> None:
         """Finds pages for a lease, and waits for the writes that stand in the way."""
-        deadline = time.monotonic() + request.timeout
+        back_end, deadline = self._back_end, time.monotonic() + request.timeout
         while not request.cancelled:
             # Read first: a write that ends after `reserve` has looked must not go unnoticed.
-            writes = self._writers.unfinished()
+            writes = back_end.writers.unfinished()
             lease.reserve(evict=not self._write_back)
-            if self._write_back and not self._usable():
+            if self._write_back and not back_end.usable():
                 self._evict_now(lease)
             if not lease.lacking:
                 return
@@ -136,121 +182,103 @@ class StorageTier:
                 writes = [self._start_eviction(oldest)]
             if not writes:
                 return
-            late = self._stuck() or not request.wait(*writes) or time.monotonic() > deadline
+            late = back_end.stuck() or not request.wait(*writes) or time.monotonic() > deadline
             if late and not request.cancelled:
+                back_end.note_slow("has not written the pages that fill the host pool")
                 # Backups that wait for stuck storage must not take the host pool with them.
-                for write in self._writers.unfinished() if self._stuck() else ():
+                for write in back_end.writers.unfinished() if back_end.stuck() else ():
                     write.cancel()
                 self._evict_now(lease)
                 return
 
-    def flush(self, request: Request) -> bool:
-        """Whether every page that was due since the last flush reached storage."""
-        writes = self._writers.unfinished()
-        while writes := [write for write in writes if not write.done()]:
-            batches = self.counts["batches"]
-            if not request.wait(*writes) and (
-                request.cancelled or self.counts["batches"] == batches
-            ):
-                raise Timeout(f"Storage has written nothing for {request.timeout} s.")
+    def _join_read(self, keys: Sequence[bytes]) -> _Read:
         with self._lock:
-            before, self._lost_at_flush = self._lost_at_flush, self.counts["lost_pages"]
-            return before == self._lost_at_flush
+            read = self._reads.get((keys[0], keys[-1]))
+            if read and not read.job.done():
+                read.users += 1
+                return read
+            new = _Read(keys[0], keys[-1], users=2)
+            new.job = self._back_end.readers.submit(lambda: self._read(keys, new))
+            self._reads[keys[0], keys[-1]] = new
+        new.job.add_done_callback(lambda _: self._leave_read(new))
+        return new
 
-    @contextlib.contextmanager
-    def emptied(self, request: Request) -> Iterator[None]:
-        """Keeps storage out of use while the block runs, and until its pages are removed.
-
-        The removal goes on if the request is cancelled or runs out of time, since storage cannot
-        be used again before it has ended.
-        """
+    def _leave_read(self, read: _Read) -> None:
         with self._lock:
-            self._invalidations += 1
-            self.suspended, invalidation = True, self._invalidations
-        for queued in self._remover.unfinished():
-            queued.cancel()
-        try:
-            yield
-        except Exception as error:
-            log.warning("Storage is left alone until an invalidate() succeeds: %s", error)
-            raise
-        removal = self._remover.submit(partial(self._remove_stored, invalidation))
-        if not Request(request.timeout).wait(removal):
-            problem = (
-                f"The stored pages have not been removed after {request.timeout} s. This cache "
-                "leaves storage alone until they are."
-            )
-            log.warning("%s", problem)
-            raise StorageError(problem)
-        removal.result()
+            read.users -= 1
+            if read.users == 1:
+                read.job.cancel()  # It has ended already, or else nobody waits for it any more.
+                return
+            if read.users:
+                return
+            del read.job  # Its callback names the read, and such a cycle would keep the pools.
+            if self._reads.get((read.first_key, read.last_key)) is read:
+                del self._reads[read.first_key, read.last_key]
+        for pages in read.held:
+            self._index.release(pages)
 
-    def _remove_stored(self, invalidation: int) -> None:
-        # A write that began before could land after the removal.
-        wait(self._writers.unfinished())
-        with self._lock:
-            late_writes = list(self._late_writes)
-        wait(late_writes)
-        try:
-            self._storage.clear(self._form)
-        except Exception as error:
-            problem = (
-                f"The stored pages could not be removed ({error}). This cache leaves storage "
-                "alone until an invalidate() succeeds."
-            )
-            log.warning("%s", problem)
-            raise StorageError(problem) from error
-        with self._lock:
-            self.suspended = invalidation != self._invalidations
-
-    def close(self) -> bool:
-        """Finishes the backups. False means that the back end is stuck, and may yet use pages."""
-        with contextlib.suppress(Timeout):
-            if not self._stuck():
-                self.flush(Request(self._timeout))
-        # Readers first, since they may start writes.
-        crews = (self._askers, self._readers, self._writers, self._remover)
-        for crew in crews:
-            for job in crew.unfinished():
-                job.cancel()
-        idle = [crew.close(0.1 if self._stuck() else self._timeout + 1) for crew in crews]
-        if all(idle) and self._quarantined:
-            # Closing the back end is the last way to end its I/O, and that may hang too.
-            closer = Workers("close", 1)
-            closer.submit(self._storage.close)
-            idle.append(closer.close(self._timeout))
-        return all(idle) and not self._quarantined
-
-    def _start_batch(self, keys: Sequence[bytes], lease: Lease) -> Future[None]:
-        """Requests for the same prefix share one read."""
-        first = keys[len(lease)]
-        with self._lock:
-            self._fetching = {key: job for key, job in self._fetching.items() if not job.done()}
-            if first not in self._fetching:
-                self._fetching[first] = self._readers.submit(partial(self._read, keys))
-            return self._fetching[first]
-
-    def _read(self, keys: Sequence[bytes]) -> None:
-        with Lease(self._index, keys) as lease:
-            self.reserve(lease, Request(self._timeout))
+    def _read(self, keys: Sequence[bytes], read: _Read) -> None:
+        found = self._index.match_each(b"".join(keys))
+        read.held.append(found[found >= 0])
+        absent = [key for key, page in zip(keys, found.tolist(), strict=True) if page < 0]
+        with Lease(self._index, absent) as lease:
+            self.reserve(lease, Request(self._back_end.timeout))
             if count := len(lease.reserved):
-                batch = keys[len(lease) : len(lease) + count]
-                whole = self._move(batch, lease.reserved, write=False)
-                good = [*whole[:count], False].index(False)
+                whole = self._get(absent[len(lease) : len(lease) + count], lease.reserved)
+                good = [*whole, False].index(False)
                 lease.publish(good, uses=0)
-                self._add("fetched_pages", good)
-                self._add("unreadable_pages", count - sum(whole))
-            self._call(None, self._storage.touch, self._form, keys[: len(lease)])
+                self._back_end.add("fetched_pages", good)
+                self._back_end.add("unreadable_pages", count - sum(whole))
+            self._index.hold_again(lease.pages)
+            read.held.append(lease.pages)
+
+    def _get(self, keys: Sequence[bytes], pages: Ids) -> list[bool]:
+        whole = [False] * len(keys)
+        for form in self.forms:
+            if due := [at for at, good in enumerate(whole) if not good]:
+                # After a failure the back end may still write these pages, so none is tried again.
+                if (got := self._move(form, [keys[at] for at in due], pages[due], False)) is None:
+                    return whole
+                for at, good in zip(due, got, strict=False):
+                    whole[at] = good
+        for outcome in (True, False):
+            self._tell_feed([k for k, w in zip(keys, whole, strict=True) if w == outcome], outcome)
+        return whole
 
     def _write(self, keys: Sequence[bytes]) -> None:
         # Looked up anew, because an invalidation may have come since the write was queued.
         with Lease(self._index, keys) as lease:
             keys = keys[: len(lease)]
             # Before too, or the new pages could evict the ones that they extend.
-            self._call(None, self._storage.touch, self._form, keys)
+            self._touch(keys)
             for at in range(0, len(keys), self._batch_pages):
                 batch = slice(at, at + self._batch_pages)
                 self._put(keys[batch], lease.pages[batch])
-            self._call(None, self._storage.touch, self._form, keys)
+            self._touch(keys)
+
+    def _put(self, keys: Sequence[bytes], pages: Ids) -> None:
+        outcomes = self._move(self._form, keys, pages, True) or []
+        stored = [key for key, good in zip(keys, outcomes, strict=False) if good]
+        self._tell_feed(stored, True)
+        self._back_end.add("backed_up_pages", len(stored))
+        self._back_end.add("lost_pages", len(keys) - len(stored))
+        self._back_end.add("batches", 1)
+
+    def _move(
+        self, form: PageFormat, keys: Sequence[bytes], pages: Ids, write: bool
+    ) -> list[bool] | None:
+        """Writes or reads held pages. Says for each whether that worked, or None for no answer."""
+
+        def move() -> list[bool] | None:
+            call = self._storage.put if write else self._storage.get
+            try:
+                return call(form, keys, self._naming.split(self._host.buffers(pages)))
+            except BuffersInUse as error:
+                share = len(pages) / self._host.pages
+                self._back_end.quarantine(self._index, pages, share, error.released, write=write)
+                raise
+
+        return self._back_end.call(None, move)
 
     def _evict_now(self, lease: Lease) -> None:
         """Under write_back, the pages that this evicts were due in storage."""
@@ -258,16 +286,13 @@ class StorageTier:
         lacking = lease.lacking
         lease.reserve(evict=True)
         if self._write_back:
-            self._add("lost_pages", lacking - lease.lacking)
+            self._back_end.add("lost_pages", lacking - lease.lacking)
 
     def _start_eviction(self, pages: Ids) -> Future[None]:
         def write() -> None:
             try:
-                joined = self._index.keys(pages)
-                # Parents are newer than their leaves, so this is the order of a prompt.
-                self._write(
-                    [joined[at : at + KEY_BYTES] for at in range(0, len(joined), KEY_BYTES)][::-1]
-                )
+                # Leaves are evicted before their parents, so this is the order of a prompt.
+                self._write(split_keys(self._index.keys(pages))[::-1])
             finally:
                 try:
                     self._index.evict(pages)
@@ -278,84 +303,29 @@ class StorageTier:
             if job.cancelled():
                 self._index.release(pages)
 
-        job = self._writers.submit(write)
+        job = self._back_end.writers.submit(write)
         job.add_done_callback(end)
         return job
 
-    def _put(self, keys: Sequence[bytes], pages: Ids) -> None:
-        stored = sum(self._move(keys, pages, write=True))
-        self._add("backed_up_pages", stored)
-        self._add("lost_pages", len(keys) - stored)
-        self._add("batches", 1)
+    def _exists(self, keys: Sequence[bytes]) -> list[bool]:
+        by_form = [self._storage.exists(form, keys) for form in self.forms]
+        return [any(answers) for answers in zip(*by_form, strict=True)]
 
-    def _move(self, keys: Sequence[bytes], pages: Ids, *, write: bool) -> list[bool]:
-        """Writes or reads held pages, and says for each whether that worked."""
+    def _touch(self, keys: Sequence[bytes]) -> None:
+        self._back_end.call(None, lambda: self._storage.touch(self._form, keys))
 
-        def move() -> list[bool]:
-            call = self._storage.put if write else self._storage.get
-            try:
-                return call(self._form, keys, self._buffers(pages))
-            except BuffersInUse as error:
-                self._quarantine(pages, error.released, write=write)
-                raise
+    def _tell_feed(self, keys: Sequence[bytes], are_stored: bool) -> None:
+        if self._feed:
+            self._feed.note_storage(keys, are_stored)
 
-        return self._call([False] * len(keys), move)
-
-    def _quarantine(self, pages: Ids, released: Future[None], *, write: bool) -> None:
-        """Keeps pages from other prompts until the back end says that it cannot touch them."""
-        ended: Future[None] = Future()
-        self._index.hold_again(pages)
-        with self._lock:
-            self._quarantined[ended] = len(pages)
-            if write:
-                self._late_writes.add(ended)
-
-        def release(_: Future[None]) -> None:
-            if released.cancelled() or released.exception():
-                return  # The back end could not stop its I/O, so the pages stay held for good.
-            self._index.release(pages)
-            with self._lock:
-                del self._quarantined[ended]
-                self._late_writes.discard(ended)
-            ended.set_result(None)
-
-        released.add_done_callback(release)
-
-    def _buffers(self, pages: Ids) -> list[Buffers]:
-        return self._naming.split(self._host.buffers(pages))
-
-    def _call(self, miss: T, method: Callable[..., T], *arguments: object) -> T:
-        """Whatever goes wrong in a back end is a miss and a log line."""
-        if self._left_alone():
-            return miss
-        self._calls_began[threading.get_ident()] = time.monotonic()
-        try:
-            return method(*arguments)
-        except Exception as error:
-            self._rest_until = time.monotonic() + _REST_SECONDS
-            self._add("storage_errors", 1)
-            unexpected = not isinstance(error, PdxferError)
-            log.warning("Storage failed, so its pages are misses: %s", error, exc_info=unexpected)
-            return miss
-        finally:
-            del self._calls_began[threading.get_ident()]
-
-    def _stuck(self) -> bool:
-        now = time.monotonic()
-        return now - min(list(self._calls_began.values()), default=now) >= self._timeout
-
-    def _usable(self) -> bool:
-        return not (self._left_alone() or self._stuck())
-
-    def _left_alone(self) -> bool:
-        with self._lock:
-            quarantined = sum(self._quarantined.values())
-        return (
-            self.suspended
-            or time.monotonic() < self._rest_until
-            or quarantined >= self._host.pages * _MOST_QUARANTINED_SHARE
-        )
-
-    def _add(self, name: str, count: int) -> None:
-        with self._lock:
-            self.counts[name] += count
+    def _tell_of_released_pages(self, key: bytes) -> None:
+        if self._probes_left > 0 and (released := self._naming.released_format):
+            self._probes_left -= 1
+            if self._storage.count(released, [key]):
+                self._probes_left = 0
+                log.warning(
+                    "Storage has pages of %s that do not record the model's settings, as those of "
+                    "the first release do not, so they are misses. If the settings have not "
+                    "changed since, use them with TieredCache(..., adopt=True).",
+                    released.model,
+                )

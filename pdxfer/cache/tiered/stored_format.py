@@ -4,8 +4,8 @@ import hashlib
 import json
 from dataclasses import replace
 
-from pdxfer.cache.host.layout import HostLayout
-from pdxfer.cache.host.pool import Buffers
+from pdxfer.cache.host.layout import HostLayout, Stack
+from pdxfer.cache.host.pages import Buffers
 from pdxfer.cache.layout.shard import MAX_RANKS, Shard
 from pdxfer.cache.storage import PageFormat, Part
 from pdxfer.checks import whole_number
@@ -15,7 +15,8 @@ from pdxfer.errors import InvalidArgument, Unsupported
 class StoredFormat:
     """With `tp_lcm_size`, heads are stored as that many ranks would hold them."""
 
-    def __init__(self, layout: HostLayout, tp_lcm_size: int | None) -> None:
+    def __init__(self, layout: HostLayout, tp_lcm_size: int | None, prefix: str = "") -> None:
+        """`prefix` starts the name of each part, since kinds of page have keys in common."""
         spec, shard = layout.spec, layout.shard
         ranks = shard.tp_size if tp_lcm_size is None else tp_lcm_size
         ranks = whole_number("tp_lcm_size", ranks, 1, MAX_RANKS)
@@ -37,7 +38,7 @@ class StoredFormat:
                 first_ranks.setdefault(Shard(rank, ranks).heads_of(stack.tensor), rank)
             nbytes = stack.piece_bytes // len(first_ranks)
             for at, (heads, rank) in enumerate(first_ranks.items()):
-                part = Part(stack.name, nbytes * stack.pieces)
+                part = Part(prefix + stack.name, nbytes * stack.pieces)
                 if stack.tensor.heads:
                     part = replace(part, heads=heads, model_heads=stack.tensor.heads, rank=rank)
                 self._places[part] = stack.name, at * nbytes, nbytes
@@ -46,6 +47,10 @@ class StoredFormat:
         self.format = PageFormat(
             spec.model, str(spec.dtype), fingerprint(stored), layout.layers, parts, shard
         )
+        self.released_format = None
+        """Where the first release, which knew no settings, stored the same pages."""
+        if stored.pop("settings", None) and "tables" not in stored:
+            self.released_format = replace(self.format, fingerprint=fingerprint(stored))
 
     def split(self, stacks: dict[str, Buffers]) -> list[Buffers]:
         """From the buffers of each tensor to those of each part."""
@@ -61,7 +66,7 @@ def geometry(layout: HostLayout) -> dict[str, object]:
     Stored pages are found by a hash of this, so any change here orphans them.
     """
     spec, shard = layout.spec, layout.shard
-    return {
+    facts: dict[str, object] = {
         "model": spec.model,
         "revision": spec.revision,
         "page size": layout.page_size,
@@ -78,6 +83,24 @@ def geometry(layout: HostLayout) -> dict[str, object]:
             if layer in layout.layers and scales
         },
     }
+    # These are left out where they say nothing, so that the first release's pages keep their names.
+    if spec.settings:
+        facts["settings"] = dict(spec.settings)
+    if shard.dcp_size > 1 and shard.dcp_interleave > 1:
+        facts["context interleave"] = shard.dcp_interleave
+    if spec.table_specs or any(spec.tables.values()):
+        facts["tables"] = [_table_facts(layout, stack) for stack in layout.stacks]
+    return facts
+
+
+def _table_facts(layout: HostLayout, stack: Stack) -> list[object]:
+    """Which rows a stack has. Blocks matter only where they are opaque."""
+    tables = (layout.tables.get(layout.spec.table_of(at, stack.tensor)) for at in stack.layers)
+    return [stack.rows] + [
+        [t.kind, t.window, t.chunked, t.ratio, t.dcp_size, t.block_tokens if t.opaque else None]
+        for t in tables
+        if t
+    ]
 
 
 def fingerprint(facts: dict[str, object]) -> str:

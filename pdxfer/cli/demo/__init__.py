@@ -12,7 +12,7 @@ from rich.console import Console
 from pdxfer.cache.layout.shard import Shard
 from pdxfer.cache.pool import usable_device
 from pdxfer.cache.storage import open_storage
-from pdxfer.cache.tiered.shared_pool import shared_path
+from pdxfer.cache.tiered.shared_pool import remove_shared
 from pdxfer.cli import flags
 from pdxfer.cli.children import Child
 
@@ -75,4 +75,4 @@ def _cache_settings(storage: str | None) -> Iterator["CacheSettings"]:
     try:
         yield settings
     finally:  # children that are killed cannot remove it
-        shared_path(settings.name, Shard()).unlink(missing_ok=True)
+        remove_shared(settings.name, Shard())

@@ -8,8 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from pdxfer.cache.layout.shard import Shard
-from pdxfer.cache.tiered import check_cacheable
-from pdxfer.cache.tiered.shared_pool import shared_path
+from pdxfer.cache.tiered.shared_pool import remove_shared
 from pdxfer.cli.children import Child, next_to_speak
 from pdxfer.cli.demo.messages import (
     Address,
@@ -45,9 +44,7 @@ class Conductor:
         self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._console.print(f"Loading {model} ...", style="dim")
         self._model, self._tokenizer = load(model, device, download=True, cached=bool(cache))
-        spec = spec_of(self._model)  # refuses a family before the children load it too
-        if cache:
-            check_cacheable(spec)
+        spec_of(self._model)  # refuses a family before the children load it too
 
     def converse(self, text: str, turns: int, max_new_tokens: int, options: Options) -> bool:
         """Whether every answer equals that of plain transformers, with no cache."""
@@ -94,7 +91,7 @@ class Conductor:
         prefill.send(listening := next_to_speak(decode, prefill).receive(Address))
         next_to_speak(prefill, decode).receive(Address)
         if self._cache:  # both have mapped it, and without a name it cannot outlive them
-            shared_path(self._cache.name, Shard()).unlink(missing_ok=True)
+            remove_shared(self._cache.name, Shard())
         self._console.print(
             f"Prefill (pid {prefill.process.pid}) sends to decode (pid {decode.process.pid}) "
             f"at {listening.address}.\n",

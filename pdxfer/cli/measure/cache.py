@@ -145,7 +145,7 @@ class Bench:
             self._each(list(map(cache.save, self.prompts, self.blocks)))
             if not cache.flush().result():
                 raise StorageError("Storage did not take every page. Is it too small?")
-        cache._controller._index.clear()
+        cache._controller.clear_host()
         cache._host.memory.zero_()
         baselines.drop_page_cache(cache)
         with self.timed("prefetch", layout):

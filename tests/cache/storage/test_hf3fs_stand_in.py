@@ -17,6 +17,7 @@ from cache_support import (
     restore,
     store,
 )
+from hybrid_cache import check_round_trip
 
 import pdxfer
 from pdxfer.cache.storage import open_storage
@@ -86,3 +87,7 @@ def test_refusals(url, tmp_path, monkeypatch):
     monkeypatch.setenv("PDXFER_HF3FS_LIBRARY", str(tmp_path / "absent.so"))
     with pytest.raises(pdxfer.Unsupported, match="client library"):
         open_storage(url)
+
+
+def test_windows_and_states_come_back(url):
+    check_round_trip(url)

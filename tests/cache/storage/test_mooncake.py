@@ -35,6 +35,7 @@ from cache_support import (
     store,
     token_views,
 )
+from hybrid_cache import check_round_trip
 
 import pdxfer
 from pdxfer import Shard
@@ -406,3 +407,7 @@ class TestInside:
                 running.enter_context(master_at(*ports))
                 eventually(stored, seconds=60)
                 assert restore(f"{url}?segment=0", A) == 64
+
+    @pytest.mark.parametrize("keys", ["pdxfer", "sglang"])
+    def test_windows_and_states_come_back(self, url, keys):
+        check_round_trip(f"{url}&keys={keys}")

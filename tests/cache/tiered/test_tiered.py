@@ -7,7 +7,6 @@ import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -37,7 +36,7 @@ from cache_support import (
 )
 
 import pdxfer
-from pdxfer import KVPool, LayerSpec, Shard, TieredCache
+from pdxfer import KVPool, Shard, TieredCache
 from pdxfer.cache.memory.copier import Copier
 from pdxfer.cache.tiered.hashing import page_keys
 
@@ -223,7 +222,7 @@ def test_a_short_time_out_does_not_apply_to_the_caches_own_threads():
     pool = KVPool(pdxfer.KVSpec("m", 1, 1, 1, block_size=1), len(tokens))
     with open_cache(pool, timeout=0) as cache:
         assert cache.save(tokens, tokens).result() == len(tokens)
-        keys, index = b"".join(page_keys(tokens, 1)), cache._controller._index
+        keys, index = b"".join(page_keys(tokens, 1)), cache._controller.sections[0].index
         with ThreadPoolExecutor(4) as threads:
             assert set(threads.map(lambda _: len(index.match(keys)), range(400))) == {len(tokens)}
 
@@ -237,8 +236,6 @@ def test_a_forked_child_can_neither_use_nor_close_the_cache(monkeypatch):
 
 
 def test_what_cannot_be_served_exactly_is_refused_by_name():
-    with pytest.raises(pdxfer.Unsupported, match="Layer 1 has a sliding window"):
-        TieredCache(KVPool(replace(SPEC, layer_specs={1: LayerSpec(window=32)}), 4))
     with pytest.raises(pdxfer.Unsupported, match="page_head"):
         TieredCache(KVPool(SPEC, 4), tp_lcm_size=2)
     with open_cache(KVPool(SPECS["opaque"], 4)) as cache, pytest.raises(pdxfer.Unsupported):

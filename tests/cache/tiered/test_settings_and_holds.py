@@ -1,0 +1,88 @@
+"""What keeps a hit right: the model's settings, and holds on the caller's blocks."""
+
+import threading
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from cache_support import (
+    SPEC,
+    A,
+    assert_holds,
+    blank_pool,
+    compute,
+    gated_storage,
+    open_cache,
+    restore,
+    store,
+)
+
+import pdxfer
+
+gated = pytest.fixture(gated_storage)
+SCALED, UNSCALED = (replace(SPEC, settings={"rope.factor": factor}) for factor in (2.0, 1.0))
+
+
+def test_pages_of_other_settings_are_misses(tmp_path):
+    store(tmp_path, A, SCALED)
+    assert [restore(tmp_path, A, spec) for spec in (SCALED, UNSCALED, SPEC)] == [64, 0, 0]
+    assert restore(tmp_path, A, UNSCALED, adopt=True) == 0
+
+
+def test_a_shared_pool_of_other_settings_names_the_setting(tmp_path):
+    name = str(tmp_path / "kv")
+    with (
+        open_cache(blank_pool(SCALED), shared=name),
+        pytest.raises(pdxfer.SpecMismatch, match=r"rope\.factor"),
+    ):
+        open_cache(blank_pool(UNSCALED), shared=name)
+
+
+def test_pages_without_settings_are_named_in_the_log_and_can_be_adopted(tmp_path, caplog):
+    store(tmp_path, A, SPEC)
+    assert restore(tmp_path, A, SCALED) == 0
+    assert "adopt=True" in caplog.text
+    store(tmp_path, A[:16], SCALED)
+    assert restore(tmp_path, A, SCALED, adopt=True) == 64
+    with open_cache(blank_pool(SCALED), tmp_path, adopt=True) as cache:
+        cache.invalidate().result()
+    assert restore(tmp_path, A, SCALED, adopt=True) == 0
+
+
+def test_blocks_that_are_freed_under_a_queued_save_are_not_given_away():
+    pool, go_on = blank_pool(blocks=4), threading.Event()
+    with open_cache(pool) as cache:
+        cache._saves.submit(go_on.wait)
+        saves = [cache.save(A, ids := pool.alloc(4)), cache.save(A, ids)]
+        pool.free(ids)
+        saves[1].cancel()
+        assert pool.free_blocks == 0
+        go_on.set()
+        assert (saves[0].result(), pool.free_blocks) == (64, 4)
+
+
+def test_blocks_that_are_freed_while_a_load_waits_are_not_given_away(gated, tmp_path):
+    store(tmp_path, A)
+    pool = blank_pool(blocks=4)
+    with open_cache(pool, gated) as cache:
+        gated.pause("count")
+        loading = cache.load(A, ids := pool.alloc(4))
+        pool.free(ids)
+        assert pool.free_blocks == 0
+        gated.resume()
+        assert (loading.result(), pool.free_blocks) == (64, 4)
+
+
+@pytest.mark.parametrize("padding", [-1, 0, 9999])
+def test_padded_rows_and_numbers_of_other_types_are_taken(padding):
+    pool, row = blank_pool(), torch.tensor([0, 1, 2, 3, padding, padding], dtype=torch.int32)
+    compute(pool, A, [0, 1, 2, 3])
+    options = {"ratio": np.float32(2), "page_size": np.int64(16), "layout": "PAGE_FIRST"}
+    with open_cache(pool, timeout=torch.tensor(30), **options) as cache:
+        assert cache.save(np.array(A), row).result() == 64
+        assert cache.load(torch.tensor(A), row, cached_tokens=torch.tensor(16)).result() == 64
+    with pdxfer.HostPool(pool, 8e6) as host:
+        host.backup(row, pages := host.alloc(4))
+        host.load(pages, row)
+    assert_holds(pool, A, [0, 1, 2, 3])
