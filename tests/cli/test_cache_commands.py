@@ -1,13 +1,13 @@
 import json
-import os
 import shutil
 
 import pytest
 from cache_support import SPECS, page_files, prompt, store
+from folder_support import bytes_on_disk, damage_page
 from programs import invoke
 
 import pdxfer
-from pdxfer.cache.storage.page_file import PageImage
+from pdxfer.cache.storage.file import FileStorage
 
 SMALL = ["--operations", "2", "--tokens", "128", "--layers", "2", "--runs", "1"]
 
@@ -18,11 +18,11 @@ def test_stats_verify_and_clear(tmp_path):
     store(url, prompt(32), SPECS["mla"])
     rows = json.loads(invoke("cache", "stats", url, "--json").stdout)
     assert {row["model"]: row["objects"] for row in rows} == {"org/model": 4, "org/mla": 2}
-    assert sum(row["nbytes"] for row in rows) == sum(f.stat().st_size for f in page_files(tmp_path))
+    assert sum(row["nbytes"] for row in rows) == bytes_on_disk(tmp_path)
     assert "6 objects" in invoke("cache", "stats", tmp_path).stdout
     assert invoke("cache", "verify", url).exit_code == 0
 
-    os.truncate(damaged := page_files(tmp_path)[0], 5000)
+    damage_page(damaged := page_files(tmp_path)[0])
     found = invoke("cache", "verify", url)
     assert (found.exit_code, damaged.name in found.stdout, damaged.exists()) == (1, True, True)
     assert "1 damaged and removed" in invoke("cache", "verify", url, "--remove").stdout
@@ -46,11 +46,11 @@ def test_the_benchmark_times_every_step_and_leaves_no_pages(tmp_path):
     assert beside["prefetch", "layer_first"] == ["dd"]
     assert beside["host to device", "page_first"] == ["memcpy", "torch indexing"]
     assert [row["tokens"] for row in report["lookups"]] == [128_000] * 4
-    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["pdxfer.json"]
+    assert {path.name for path in tmp_path.rglob("*") if path.is_file()} == {"pdxfer.json", "tally"}
 
 
 def test_the_benchmark_notices_wrong_bytes(tmp_path, monkeypatch):
-    monkeypatch.setattr(PageImage, "unseal", lambda self, name: None)
+    monkeypatch.setattr(FileStorage, "get", lambda self, form, keys, _: [True] * len(keys))
     with pytest.raises(pdxfer.ChecksumMismatch):
         invoke("bench", "cache", "--storage", tmp_path, *SMALL)
 

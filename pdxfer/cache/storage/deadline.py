@@ -21,6 +21,10 @@ def within(seconds: float, store: str, step: Callable[[], T]) -> T:
             result.set_exception(error)
 
     threading.Thread(target=run, name="pdxfer-open", daemon=True).start()
+    return result_within(seconds, store, result)
+
+
+def result_within(seconds: float, store: str, result: Future[T]) -> T:
     if wait([result], seconds).done:
         return result.result()
     raise StorageError(

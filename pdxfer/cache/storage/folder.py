@@ -1,174 +1,121 @@
-"""A folder of page files that several processes share: its names, its version and its size cap."""
+"""A store's folder as a whole: its version, and the names of all its pages."""
 
 import contextlib
 import json
 import os
 import re
 import secrets
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pdxfer.cache.lock_file import LockFile
-from pdxfer.cache.storage.base import PageFormat, Usage
-from pdxfer.cache.storage.page_file import VERSION
-from pdxfer.cache.workers import poll
+from pdxfer.cache.storage.base import Usage
 from pdxfer.errors import StorageError, Unsupported
 
+VERSION = 2
 _FORMAT = "pdxfer-pages"
 _MARKER = "pdxfer.json"
 _ABOUT = "about.json"
 _FINGERPRINT = re.compile("[0-9a-f]{8,64}")
-# An unfinished file this old was left by a writer that died.
-_ABANDONED_SECONDS = 600
-# Evicting reads the whole folder, so it makes room for many writes.
-_EVICT_TO = 0.9
-_LOCK_SECONDS = 10
+_KEY, _SUFFIX = "(?P<key>(?:[0-9a-f]{2})+)", r"(?P<suffix>l[0-9-]+\.[a-z0-9-]+)"
+_NAME = re.compile(rf"{_SUFFIX}/{_KEY}\.page")
+_VERSION_1_NAME = re.compile(rf"[0-9a-f]{{2}}/{_KEY}\.{_SUFFIX}\.page")
 
 
-class Entry(NamedTuple):
-    used_at: int
-    nbytes: int
+class PageName(NamedTuple):
     name: str
+    """The path below `pages`."""
+    fingerprint: str
+    suffix: str
+    key: bytes
+    is_version_1: bool
 
 
 class Folder:
-    """Names are relative to `pages`, and are made of hex digits and numbers alone."""
-
-    def __init__(self, root: Path, cap: int | None) -> None:
-        self.root, self.cap = root, cap
-        self.pages, self._unfinished = root / "pages", root / "unfinished"
-        self._counted = False
+    def __init__(self, root: Path) -> None:
+        self.root, self.pages = root, root / "pages"
         if self.exists():
-            self._check_version()
+            self._version()
 
     def exists(self) -> bool:
         return (self.root / _MARKER).exists()
 
-    def create(self) -> None:
-        self._unfinished.mkdir(parents=True, exist_ok=True)
+    def check_exists(self) -> None:
         if not self.exists():
-            self._write_json(self.root / _MARKER, {"format": _FORMAT, "version": VERSION})
-        self._sweep()
+            raise StorageError(f"There is no pdxfer store in {self.root}.")
 
-    def describe(self, form: PageFormat) -> None:
-        """Says, for people, what a fingerprint stands for."""
-        about = self.pages / form.fingerprint / _ABOUT
-        # Cleaners of temporary files remove empty folders.
-        if not about.exists() or not self._unfinished.exists():
-            self.create()
-            about.parent.mkdir(parents=True, exist_ok=True)
-            self._write_json(about, {"model": form.model, "dtype": form.dtype})
+    def create(self) -> None:
+        """Also marks a version 1 folder as version 2. Its pages stay as they are."""
+        if self.exists() and self._version() == VERSION:
+            return
+        self.root.mkdir(parents=True, exist_ok=True)
+        draft = self.draft()
+        try:
+            with draft.open("w") as file:
+                file.write(json.dumps({"format": _FORMAT, "version": VERSION}) + "\n")
+                file.flush()
+                os.fsync(file.fileno())
+            draft.rename(self.root / _MARKER)
+        finally:
+            draft.unlink(missing_ok=True)
 
     def draft(self) -> Path:
-        """A name to write under. A rename then makes the file appear whole."""
-        return self._unfinished / f"{secrets.token_hex(16)}.tmp"
+        """A name that nothing else has."""
+        return self.root / f"{secrets.token_hex(16)}.tmp"
 
-    def entries(self, fingerprint: str | None = None) -> Iterator[Entry]:
+    def names(self, fingerprint: str | None = None) -> Iterator[PageName]:
         for top in [fingerprint] if fingerprint else self._fingerprints():
-            for bucket in _listing(self.pages / top):
-                for file in _listing(bucket.path):
-                    with contextlib.suppress(FileNotFoundError):
-                        if file.name.endswith(".page"):
-                            stat = file.stat()
-                            name = f"{top}/{bucket.name}/{file.name}"
-                            yield Entry(stat.st_mtime_ns, stat.st_size, name)
+            for folder in _listing(self.pages / top):
+                for file in _listing(self.pages / top / folder):
+                    name = f"{folder}/{file}"
+                    if match := _NAME.fullmatch(name) or _VERSION_1_NAME.fullmatch(name):
+                        key, is_old = bytes.fromhex(match["key"]), match.re is _VERSION_1_NAME
+                        yield PageName(f"{top}/{name}", top, match["suffix"], key, is_old)
 
-    def usage(self) -> Iterator[Usage]:
-        for fingerprint in self._fingerprints():
-            if sizes := [entry.nbytes for entry in self.entries(fingerprint)]:
+    def usage(self, segment_bytes: dict[str, int]) -> Iterator[Usage]:
+        for fingerprint in sorted({*self._fingerprints(), *segment_bytes}):
+            objects, nbytes = 0, segment_bytes.get(fingerprint, 0)
+            for page in self.names(fingerprint):
+                with contextlib.suppress(FileNotFoundError):
+                    nbytes += (self.pages / page.name).stat().st_size if page.is_version_1 else 0
+                    objects += 1
+            if objects or nbytes:
                 model = _read_json(self.pages / fingerprint / _ABOUT).get("model", "")
-                yield Usage(fingerprint, str(model), len(sizes), sum(sizes))
+                yield Usage(fingerprint, str(model), objects, nbytes)
 
-    def remove(self, name: str) -> None:
-        (self.pages / name).unlink(missing_ok=True)
+    def remove(self, page: PageName) -> None:
+        (self.pages / page.name).unlink(missing_ok=True)
 
-    def clear(self, fingerprint: str | None) -> int:
-        entries = list(self.entries(fingerprint))
-        for entry in entries:
-            self.remove(entry.name)
+    def remove_names(self, fingerprint: str | None) -> int:
+        removed = 0
+        for page in self.names(fingerprint):
+            self.remove(page)
+            removed += 1
         for top in [fingerprint] if fingerprint else self._fingerprints():
             # Folders stay if a writer has come back meanwhile, or they hold files of others.
             with contextlib.suppress(OSError):
-                for bucket in _listing(self.pages / top):
-                    if bucket.is_dir():
-                        Path(bucket.path).rmdir()
+                for folder in set(_listing(self.pages / top)) - {_ABOUT}:
+                    (self.pages / top / folder).rmdir()
                 (self.pages / top / _ABOUT).unlink(missing_ok=True)
                 (self.pages / top).rmdir()
-        return len(entries)
-
-    def book(self, draft: Path, nbytes: int) -> None:
-        """Books a draft under the cap, and evicts the least recently used files if it must.
-
-        The booked total only ever overstates, and each eviction sets it right.
-        """
-        if self.cap is None:
-            return
-        with LockFile(self.root / "booked", os.O_RDWR | os.O_CREAT) as tally:
-            if not poll(tally.try_flock, _LOCK_SECONDS):
-                raise StorageError(f"Another process has kept {self.root} locked for too long.")
-            booked = int.from_bytes(os.pread(tally.fd, 8, 0), "little")
-            if not self._counted or booked + nbytes > self.cap:
-                booked = self._evict(self.cap - nbytes, int(self.cap * _EVICT_TO) - nbytes)
-                self._counted = True
-            if booked + nbytes > self.cap:
-                raise OSError(f"max_bytes is {self.cap}, and other writes in flight take {booked}")
-            # At its full length from now on, so that an eviction counts it.
-            with draft.open("wb") as file:
-                file.truncate(nbytes)
-            os.pwrite(tally.fd, (booked + nbytes).to_bytes(8, "little"), 0)
-
-    def _evict(self, above: int, down_to: int) -> int:
-        # Drafts first: one that is renamed meanwhile then counts twice, and not never.
-        total = self._sweep()
-        entries = sorted(self.entries(), reverse=True)
-        total += sum(entry.nbytes for entry in entries)
-        if total > above:
-            while entries and total > down_to:
-                oldest = entries.pop()
-                self.remove(oldest.name)
-                total -= oldest.nbytes
-        return total
-
-    def _sweep(self) -> int:
-        """Removes abandoned drafts, and returns the bytes of the others."""
-        live = 0
-        for file in _listing(self._unfinished):
-            with contextlib.suppress(FileNotFoundError):
-                stat = file.stat()
-                if file.name.endswith(".tmp") and time.time() - stat.st_mtime > _ABANDONED_SECONDS:
-                    Path(file.path).unlink()
-                else:
-                    live += stat.st_size
-        return live
+        return removed
 
     def _fingerprints(self) -> list[str]:
-        return sorted(top.name for top in _listing(self.pages) if _FINGERPRINT.fullmatch(top.name))
+        return sorted(filter(_FINGERPRINT.fullmatch, _listing(self.pages)))
 
-    def _check_version(self) -> None:
+    def _version(self) -> int:
         marker = _read_json(self.root / _MARKER)
         if marker.get("format") != _FORMAT:
             raise StorageError(
                 f"{self.root / _MARKER} cannot be read, or does not say {_FORMAT!r}. Remove it if "
                 "the folder is a pdxfer store."
             )
-        if marker.get("version") != VERSION:
+        if marker.get("version") not in (1, VERSION):
             raise Unsupported(
                 f"{self.root} has {_FORMAT} version {marker.get('version')!r:.20}, and this pdxfer "
-                f"reads version {VERSION}. Upgrade pdxfer, or use another folder."
+                f"reads versions 1 and {VERSION}. Upgrade pdxfer, or use another folder."
             )
-
-    def _write_json(self, path: Path, content: dict[str, Any]) -> None:
-        draft = self.draft()
-        try:
-            with draft.open("w") as file:
-                file.write(json.dumps(content) + "\n")
-                file.flush()
-                os.fsync(file.fileno())
-            draft.rename(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        return int(marker["version"])
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -182,8 +129,8 @@ def _read_json(path: Path) -> dict[str, Any]:
     return content if isinstance(content, dict) else {}
 
 
-def _listing(folder: str | Path) -> list[os.DirEntry[str]]:
-    try:
-        return list(os.scandir(os.fspath(folder)))
-    except (FileNotFoundError, NotADirectoryError):
-        return []
+def _listing(folder: Path) -> Iterator[str]:
+    """One name at a time, since a folder may have millions."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
+        for entry in entries:
+            yield entry.name

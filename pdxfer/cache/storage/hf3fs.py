@@ -1,27 +1,41 @@
 """`hf3fs://`: the folder of `file://` on 3FS, with the pages' bytes moved by USRBIO.
 
-Written against hf3fs_usrbio.h and UsrbIo.cc of 3FS. It has run only against a stand-in.
+This makes the memory and the rings that 3FS shares, and csrc/store/usrbio.cpp does the I/O. Both
+are written against hf3fs_usrbio.h and UsrbIo.cc of 3FS, and have run only against a stand-in.
 """
 
 import ctypes
+import functools
+import logging
 import os
+import resource
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
-from ctypes import c_bool, c_char, c_char_p, c_int, c_int64, c_size_t, c_uint64, c_void_p
+from collections.abc import Callable
+from ctypes import c_bool, c_char, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
+from pdxfer._store import BUFFER_BYTES, Usrbio
+from pdxfer.cache.storage.deadline import result_within
 from pdxfer.cache.storage.file import FileStorage
-from pdxfer.cache.storage.page_file import Span
 from pdxfer.cache.storage.url import StorageUrl
+from pdxfer.cache.workers import Workers
 from pdxfer.checks import user_path
 from pdxfer.errors import OutOfMemory, StorageError, Unsupported
 
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
 _RING_ENTRIES = 64
 _ANY_NUMA_NODE = -1
-_FORBID_READ_HOLES = 2
+# The flag that forbids holes is not used: 3FS never frees a ring that has it, and a hole fails
+# the checksum anyway.
+_NO_FLAGS = 0
+_MOST_OPEN_FILES = 1 << 24
+# I/O that never ended may still write to these.
+_never_freed: list[object] = []
 
 
 class _Iov(ctypes.Structure):
@@ -43,10 +57,6 @@ class _Ior(ctypes.Structure):
     )
 
 
-class _Cqe(ctypes.Structure):
-    _fields_ = (("index", c_int), ("reserved", c_int), ("result", c_int64), ("userdata", c_size_t))
-
-
 _IOV, _IOR = ctypes.POINTER(_Iov), ctypes.POINTER(_Ior)
 _ARGUMENTS = {
     "extract_mount_point": (c_char_p, c_int, c_char_p),
@@ -55,32 +65,51 @@ _ARGUMENTS = {
     "iovdestroy": (_IOV,),
     "iorcreate4": (_IOR, c_char_p, c_int, c_bool, c_int, c_int, c_int, c_uint64),
     "iordestroy": (_IOR,),
-    "reg_fd": (c_int, c_uint64),
-    "dereg_fd": (c_int,),
-    "prep_io": (_IOR, _IOV, c_bool, c_void_p, c_int, c_size_t, c_uint64, c_size_t),
-    "submit_ios": (_IOR,),
-    "wait_for_ios": (_IOR, ctypes.POINTER(_Cqe), c_int, c_int, c_void_p),
 }
 
 
 class Hf3fsStorage(FileStorage):
-    _OPTIONS = ("max_bytes", "depth")
+    _OPTIONS = ("max_bytes", "depth", "timeout")
 
     def __init__(self, url: StorageUrl) -> None:
-        super().__init__(url)
-        self._api = _load_library()
-        self._mount = self._find_mount(self._folder.root)
-        self._direct = False
         self._iovs: list[_Iov] = []
         self._rings: list[_Ior] = []
-        self.allocator = self._allocate
+        super().__init__(url)
+        self.allocator = lambda nbytes: self._create(lambda: self._allocate(nbytes))
 
     def close(self) -> None:
         super().close()
+        if not self._store.settle():
+            _never_freed.append(self)
+            return
         while self._rings:
             self._api.hf3fs_iordestroy(self._rings.pop())
         while self._iovs:
             self._api.hf3fs_iovdestroy(self._iovs.pop())
+
+    def _add_channels(self) -> None:
+        self._api = _load_library()
+        with self._reported():
+            self._usrbio = Usrbio(self._api._handle, self._timeout)
+            self._create(self._make_rings)
+
+    def _create(self, step: Callable[[], T]) -> T:
+        return result_within(self._timeout, self._name, _creator(os.getpid()).submit(step))
+
+    def _make_rings(self) -> None:
+        self._mount = self._find_mount(self._folder.root)
+        try:
+            buffers = self._allocate(2 * self._depth * BUFFER_BYTES).data_ptr()
+            for at, write in enumerate((False, True) * self._depth):
+                ring, options = _Ior(), (_RING_ENTRIES, not write, 0, 0, _ANY_NUMA_NODE, _NO_FLAGS)
+                if code := self._api.hf3fs_iorcreate4(ring, self._mount, *options):
+                    raise StorageError(f"3FS cannot make a ring: {os.strerror(-code)}.")
+                self._rings.append(ring)
+                address, buffer = ctypes.addressof(ring), buffers + at * BUFFER_BYTES
+                self._store.add_usrbio_channel(write, self._usrbio, address, _RING_ENTRIES, buffer)
+        except Exception:
+            self.close()
+            raise
 
     def _find_mount(self, folder: Path) -> bytes:
         # 3FS throws a C++ exception for a path that does not exist.
@@ -100,71 +129,28 @@ class Hf3fsStorage(FileStorage):
         # Both sides have mapped it by now, and without a name it cannot outlive them.
         self._api.hf3fs_iovunlink(iov)
         self._iovs.append(iov)
+        self._usrbio.add_iov(ctypes.addressof(iov), iov.base, iov.size)
         return torch.frombuffer((ctypes.c_ubyte * nbytes).from_address(iov.base), dtype=torch.uint8)
 
-    def _iov_of(self, address: int, nbytes: int) -> _Iov | None:
-        return next((v for v in self._iovs if v.base <= address <= v.base + v.size - nbytes), None)
 
-    def _reachable(self, address: int, nbytes: int) -> bool:
-        return self._iov_of(address, nbytes) is not None
+@functools.cache
+def _creator(_process: int) -> Workers:
+    """When a process dies, 3FS frees only the rings and memory of the first thread that made any.
 
-    def _ring(self, read: bool) -> _Ior:
-        rings: dict[bool, _Ior] = self._local.__dict__.setdefault("rings", {})
-        if read not in rings:
-            ring, flags = _Ior(), _FORBID_READ_HOLES if read else 0
-            options = (_RING_ENTRIES, read, 0, 0, _ANY_NUMA_NODE, flags)
-            _check(self._api.hf3fs_iorcreate4(ring, self._mount, *options))
-            self._rings.append(ring)
-            rings[read] = ring
-        return rings[read]
-
-    @contextmanager
-    def _registered(self, fd: int) -> Iterator[None]:
-        if (error := self._api.hf3fs_reg_fd(fd, 0)) > 0:
-            raise OSError(error, os.strerror(error))
-        try:
-            yield
-        finally:
-            self._api.hf3fs_dereg_fd(fd)
-
-    def _move(self, fd: int, spans: list[Span], write: bool) -> None:
-        offset = 0
-        with self._registered(fd):
-            for at in range(0, len(spans), _RING_ENTRIES):
-                offset = self._run(fd, spans[at : at + _RING_ENTRIES], offset, read=not write)
-
-    def _run(self, fd: int, spans: list[Span], offset: int, read: bool) -> int:
-        ring, started, refused = self._ring(read), 0, 0
-        for address, nbytes in spans:
-            iov = self._iov_of(address, nbytes)
-            refused = self._api.hf3fs_prep_io(ring, iov, read, address, fd, offset, nbytes, nbytes)
-            if refused < 0:
-                break
-            started, offset = started + 1, offset + nbytes
-        self._api.hf3fs_submit_ios(ring)
-        # An I/O cannot be taken back, so its memory is not free before it ends, however late.
-        # The requests that wait for this thread have deadlines of their own.
-        ended: list[_Cqe] = []
-        while left := started - len(ended):
-            results = (_Cqe * left)()
-            ended += results[
-                : _check(self._api.hf3fs_wait_for_ios(ring, results, left, left, None))
-            ]
-        _check(refused)
-        if any(_check(io.result) != io.userdata for io in ended):
-            raise EOFError if read else OSError("3FS wrote only a part of the page")
-        return offset
-
-
-def _check(result: int) -> int:
-    if result < 0:
-        raise OSError(f"3FS gave error {-result}")
-    return result
+    So one thread makes them all. A forked child has no threads, and needs one of its own.
+    """
+    return Workers("3fs", 1)
 
 
 def _load_library() -> ctypes.CDLL:
     name = os.environ.get("PDXFER_HF3FS_LIBRARY", "libhf3fs_api_shared.so")
     name = str(user_path("PDXFER_HF3FS_LIBRARY", name)) if name.startswith("~") else name
+    if (files := resource.getrlimit(resource.RLIMIT_NOFILE)[1]) > _MOST_OPEN_FILES:
+        log.warning(
+            "3FS's library takes memory for each file that a process may ever open, and the hard "
+            "limit is %d. Lower it, such as with ulimit -Hn 1048576.",
+            files,
+        )
     try:
         library = ctypes.CDLL(name)
         for function, arguments in _ARGUMENTS.items():

@@ -1,5 +1,6 @@
 """What the cache is measured beside: memcpy, torch indexing, dd and Mooncake's own client."""
 
+import contextlib
 import os
 import secrets
 import shutil
@@ -125,6 +126,6 @@ def check_room(storage: Storage, nbytes: int) -> None:
 def drop_page_cache(cache: TieredCache) -> None:
     """O_DIRECT leaves nothing there, but buffered writes do."""
     if cache._tier and isinstance(storage := _storage_of(cache), FileStorage):
-        for entry in storage._folder.entries(cache._tier._form.fingerprint):
-            with (storage._folder.pages / entry.name).open("rb") as file:
+        for path in storage._folder.root.glob("data/*"):
+            with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -2,7 +2,6 @@
 
 import ctypes
 import errno
-import os
 import subprocess
 from pathlib import Path
 
@@ -17,10 +16,11 @@ from cache_support import (
     restore,
     store,
 )
+from folder_support import Pages, keys_of
 from hybrid_cache import check_round_trip
 
 import pdxfer
-from pdxfer.cache.storage import open_storage
+from pdxfer.cache.storage import BuffersInUse, open_storage
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +41,7 @@ def counter(library):
 def url(library, counter, tmp_path, monkeypatch):
     monkeypatch.setenv("PDXFER_HF3FS_LIBRARY", library)
     monkeypatch.setenv("STAND_IN_MOUNT", str(tmp_path))
-    for name in ("largest_iov", "bytes_in_largest", "error"):
+    for name in ("largest_iov", "bytes_in_largest", "error", "short", "silent"):
         counter(name).value = 0
     yield f"hf3fs://{tmp_path}/new/kv"
     assert counter("open").value == 0
@@ -56,8 +56,9 @@ def test_pages_come_back_and_have_the_format_of_files(kind, layout, url):
 
 
 def test_page_first_pages_move_through_the_host_pools_own_memory(url, counter):
-    store(url, A)
-    restore(url, A)
+    # The host pool must be the largest Iov, which the stand-in watches.
+    store(f"{url}?depth=1", A, ratio=8)
+    restore(f"{url}?depth=1", A, ratio=8)
     assert counter("bytes_in_largest").value == 2 * 64 * (3 * 2 * 4 * 32 * 2)
 
 
@@ -71,12 +72,25 @@ def test_errors_and_short_reads_are_misses(url, counter, tmp_path, caplog):
     assert restore(url, A) == 0
     assert "3FS gave error 5" in caplog.text
     counter("error").value = 0
-    for path in page_files(tmp_path):
-        os.truncate(path, 8192)
-    storage = open_storage(url)
-    storage.count = lambda form, keys: len(keys)
-    assert restore(storage, A) == 0
+    counter("short").value = True
+    assert restore(url, A) == 0
     assert "truncated" in caplog.text
+
+
+@pytest.mark.parametrize("call", ["put", "get"])
+def test_io_that_does_not_end_keeps_its_buffers_until_it_does(call, url, counter):
+    keys, others = keys_of("stored", 2), keys_of("others", 2)
+    with Pages(f"{url}?timeout=0.2&depth=1") as pages:
+        pages.put(keys)
+        counter("silent").value = True
+        with pytest.raises(BuffersInUse, match=r"0\.2 s") as failure:
+            getattr(pages, call)(others if call == "put" else keys)
+        with pytest.raises(pdxfer.StorageError, match="earlier I/O has still not ended"):
+            getattr(pages, call)(others if call == "put" else keys)
+        assert not failure.value.released.done()
+        counter("silent").value = False
+        failure.value.released.result(30)
+        assert all(pages.put(others) + pages.get(keys + others))
 
 
 def test_refusals(url, tmp_path, monkeypatch):

@@ -31,7 +31,7 @@ def at_home(tmp_path, monkeypatch):
 @pytest.mark.parametrize("kind", [str, lambda text: text if "//" in text else Path(text)])
 def test_each_spelling_gives_the_same_folder_and_cap(url, kind, tmp_path):
     with open_storage(kind(url.format(home=tmp_path))) as storage:
-        assert (storage._folder.root, storage._folder.cap) == (tmp_path / "kv", 8_000_000)
+        assert (storage._folder.root, storage._cap) == (tmp_path / "kv", 8_000_000)
 
 
 @pytest.mark.parametrize(("url", "name"), [("why?", "why?"), ("file:a%3Fb=c", "a?b=c")])

@@ -19,6 +19,7 @@ from cache_support import (
     small_cache,
     store,
 )
+from folder_support import damage_page
 
 import pdxfer
 from pdxfer.cache.tiered import opening
@@ -87,9 +88,7 @@ def test_a_load_reads_several_batches_at_once_and_copies_meanwhile(gated, tmp_pa
 def test_one_load_and_one_save_mend_every_damaged_page(tmp_path):
     store(tmp_path, LONG)
     for file in tmp_path.rglob("*.page"):
-        damaged = bytearray(file.read_bytes())
-        damaged[5000] ^= 1
-        file.write_bytes(damaged)
+        damage_page(file)
     with open_cache(blank_pool(), tmp_path, batch_pages=2) as cache:
         assert load(cache, LONG) == 0
         save(cache, LONG)

@@ -7,7 +7,8 @@ from dataclasses import replace
 import pytest
 import reference
 import torch.distributed as dist
-from cache_support import LAYOUTS, child, eventually, page_files, prompt, say
+from cache_support import LAYOUTS, child, eventually, prompt, say
+from folder_support import data_bytes
 from hybrid_cache import (
     EVERY_KIND,
     RECURRENT,
@@ -135,7 +136,7 @@ def test_a_long_prompt_with_five_windows_in_six_takes_under_a_third(tmp_path):
         assert cache.flush().result()
         assert load_from(cache, prompt(tokens)) == tokens - 3
         assert cache.stats()["cached_bytes"] < everything / 3
-    assert sum(file.stat().st_size for file in page_files(tmp_path)) < everything / 3
+    assert data_bytes(tmp_path) < everything / 3
 
 
 def test_states_are_evicted_apart_from_full_pages():

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from folder_support import damage_page
 from sglang.srt.mem_cache.device_pool_info import (
     KVBufferLayout,
     KVBuffers,
@@ -168,9 +169,7 @@ def test_a_damaged_page_is_a_miss(backend, tmp_path):
     store.batch_set_v1(KEYS[1:2], slots(1))
     (file,) = tmp_path.rglob("*.page")
     store.batch_set_v1(KEYS, slots(0, 1, 2))
-    data = bytearray(file.read_bytes())
-    data[len(data) // 2] ^= 1
-    file.write_bytes(data)
+    damage_page(file)
     assert store.batch_get_v1(KEYS, slots(3, 4, 5)) == [True, False, True]
     assert store.batch_get_v1(KEYS, slots(3)) == [False] * 3
     store.clear()
