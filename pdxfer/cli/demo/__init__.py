@@ -24,7 +24,7 @@ PROMPT = "Explain in two sentences why the sky is blue."
 
 def demo(
     model: Annotated[
-        str, typer.Option(help="A hub name, a folder, or 'tiny' for a random one with no download.")
+        str, typer.Option(help="A hub name, a folder, or with no download: tiny, tiny-hybrid.")
     ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
     prompt: Annotated[str, typer.Option(help="What to ask.")] = PROMPT,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 64,

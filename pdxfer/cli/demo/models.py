@@ -17,7 +17,14 @@ from pdxfer.transport.options import RoleOptions
 # After the adapter, which says how to get transformers if it is missing.
 import transformers
 
-TINY = "tiny"
+TINY, TINY_HYBRID = "tiny", "tiny-hybrid"
+_HYBRID_SIZES = {
+    "head_dim": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
 # A large model on a CPU is slow, and the parent notices a child that has died.
 _PATIENCE_SECONDS = 3600
 
@@ -31,8 +38,8 @@ def load(name: str, device: str, download: bool, cached: bool) -> tuple[Any, Any
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     if not (download and sys.stderr.isatty()):
         transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-    if name == TINY:
-        model, tokenizer = _tiny()
+    if name in (TINY, TINY_HYBRID):
+        model, tokenizer = _tiny(hybrid=name == TINY_HYBRID)
         return model.to(device), tokenizer
     folder = Path(name).expanduser()
     source = str(folder) if folder.is_dir() else name
@@ -78,10 +85,14 @@ def ends_answer(model: Any, token: int) -> bool:
     return token in (stops if isinstance(stops, list) else [stops])
 
 
-def _tiny() -> tuple[Any, Any]:
-    """A seeded random Llama that reads bytes and writes letters."""
+def _tiny(*, hybrid: bool) -> tuple[Any, Any]:
+    """A seeded random model that reads bytes and writes letters.
+
+    It is a Llama, or else a Qwen3.5, which has a recurrent state in three layers of four.
+    """
     tokenizer = transformers.ByT5Tokenizer(extra_ids=0)
-    config = transformers.LlamaConfig(
+    config = transformers.AutoConfig.for_model(
+        "qwen3_5_text" if hybrid else "llama",
         vocab_size=len(tokenizer),
         hidden_size=256,
         intermediate_size=256,
@@ -91,9 +102,10 @@ def _tiny() -> tuple[Any, Any]:
         max_position_embeddings=1 << 16,
         # With the usual small weights it repeats one token, whatever its cache holds.
         initializer_range=0.1,
+        **(_HYBRID_SIZES if hybrid else {}),
     )
     torch.manual_seed(0)
-    model: Any = transformers.LlamaForCausalLM(config)
+    model: Any = transformers.AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
     letters = tokenizer.encode(string.ascii_lowercase + " ", add_special_tokens=False)
     model.generation_config.suppress_tokens = sorted(set(range(len(tokenizer))) - set(letters))
     return model.eval(), tokenizer

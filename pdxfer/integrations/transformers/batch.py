@@ -44,6 +44,14 @@ class Batch:
     def refusal(self, why: str) -> Unsupported:
         return Unsupported(f"{self._title} cannot be resumed exactly: {why}.")
 
+    def has_column(self, layer: int, column: int) -> bool:
+        """Whether no request has a placeholder for its keys and values there."""
+        tensor = next(tensor for name, tensor in self.tensors(layer).items() if name in BY_TOKEN)
+        return all(
+            column < padding or request.blocks.has_block(layer, tensor, column - padding)
+            for request, padding in zip(self.requests, self._rows.padding, strict=True)
+        )
+
     def read(self, layer: int, first: int, columns: int, device: torch.device) -> Named:
         """A copy of the layer for a cache of `columns`. Keys and values start at `first`."""
         named = {}
@@ -113,9 +121,10 @@ class Batch:
 
     def end(self, start: int, end: int) -> None:
         """After every layer has been written for these columns."""
-        for _, request, _, last in self._spans(start, end):
+        for _, request, first, last in self._spans(start, end):
             with request.blocks.in_use():
                 request.blocks.record_state(last)
+                request.blocks.record_windows(first, last)
                 request.blocks.wait_for_device()
             request.written = last
 
@@ -130,6 +139,7 @@ class Batch:
                 )
             with request.blocks.in_use():
                 request.blocks.forget_states(after=tokens)
+                request.blocks.forget_windows(tokens)
             request.written = tokens
 
     def remember_offsets(self, position_ids: torch.Tensor | None, start: int, end: int) -> None:

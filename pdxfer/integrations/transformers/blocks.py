@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from pdxfer.cache.layout.planner import BlockTables, Ids, check_distinct, check_in_pool
-from pdxfer.cache.layout.spec import MAX_TOKENS, TensorSpec
+from pdxfer.cache.layout.spec import MAX_TOKENS, TableKind, TensorSpec
 from pdxfer.cache.layout.tables import PLACEHOLDER, Table
 from pdxfer.cache.pool import KVPool, memory_of
 from pdxfer.errors import InvalidBlocks, InvalidState
@@ -90,28 +90,53 @@ class RequestBlocks:
         The model has a state only where a forward pass ends, and `TieredCache.save` must not take
         what lies in the other blocks for one.
         """
-        for table, record in self._state_records():
+        for table, record in self._records("state"):
             for block in self._real[table.name].tolist():
                 if record.get(block, _NO_STATE) > after:
                     record[block] = _NO_STATE
 
     def record_state(self, tokens: int) -> None:
         """Records that the blocks have the state after this many tokens, in every layer."""
-        for table, record in self._state_records() if tokens else ():
+        for table, record in self._records("state") if tokens else ():
             if (block := int(self._used_ids(table, tokens)[-1])) != PLACEHOLDER:
                 record[block] = tokens
 
     def unrecord_state(self, tokens: int) -> None:
         """Before the first layer overwrites the block in which that state goes."""
-        for table, record in self._state_records() if tokens else ():
+        for table, record in self._records("state") if tokens else ():
             record[int(self._used_ids(table, tokens)[-1])] = _NO_STATE
             record.pop(PLACEHOLDER, None)
+
+    def record_windows(self, start: int, end: int) -> None:
+        """Records that the window tables have been written for the tokens [start, end).
+
+        `TieredCache.save` then keeps the window at the last page boundary too, so that the same
+        prompt hits again and has a token left to compute.
+        """
+        for table, record in self._records("window"):
+            size, ids = table.block_tokens, self._used_ids(table, end).tolist()
+            for position in range(start // size, len(ids)):
+                block, first = ids[position], position * size
+                if block != PLACEHOLDER and (start <= first or record.get(block, 0) >= start):
+                    record[block] = min(end, first + size)
+
+    def forget_windows(self, tokens: int) -> None:
+        """Vouches only for the windows after `tokens`. Other blocks may hold an earlier prompt."""
+        for table, record in self._records("window"):
+            for block in self._real[table.name].tolist():
+                record.pop(block, None)
+        windows = [table.window or 0 for table, _ in self._records("window")]
+        self.record_windows(max(tokens - min(windows, default=0) + 1, 0), tokens)
+
+    def has_block(self, layer: int, tensor: TensorSpec, token: int) -> bool:
+        blocks, _ = self._slots(self.table(layer, tensor), token, token + 1)
+        return bool(blocks != PLACEHOLDER)
 
     def table(self, layer: int, tensor: TensorSpec) -> Table:
         return self._memory.tables[self._pool.spec.table_of(layer, tensor)]
 
-    def _state_records(self) -> list[tuple[Table, dict[int, int]]]:
-        tables = [table for table in self._memory.tables.values() if table.kind == "state"]
+    def _records(self, kind: TableKind) -> list[tuple[Table, dict[int, int]]]:
+        tables = [table for table in self._memory.tables.values() if table.kind == kind]
         return [(table, self._memory.blocks.state_tokens[table.name]) for table in tables]
 
     def _state_to_read(self, table: Table, tokens: int) -> int:

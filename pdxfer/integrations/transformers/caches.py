@@ -56,8 +56,12 @@ class _BlockCache(DynamicCache, hooks.Observer):
         if not self._columns or not (tensors := batch.tensors(number)):
             return
         layer: Any = self.layers[number]
-        window = getattr(layer, "sliding_window", self._columns)
-        named = batch.read(number, max(self._columns - window, 0), self._columns, model.device)
+        first = 0
+        if (window := getattr(layer, "sliding_window", None)) and window <= self._columns:
+            # A window includes the token being computed, so the first of these is a spare.
+            first = self._columns - window
+            first += not batch.has_column(number, first)
+        named = batch.read(number, first, self._columns, model.device)
         rank = specs.latent_rank(model, number) if "latent" in tensors else 0
         if before := layers.fill(layer, tensors, named, self._columns, rank):
             self._rows.before_window[number] = before

@@ -26,6 +26,7 @@ class Writer:
             with request.blocks.in_use():
                 request.blocks.forget_states(after=request.written)
                 request.blocks.record_state(request.written)
+                request.blocks.forget_windows(request.written)
         batch.send_offsets()
 
     def begin(self, start: int, end: int) -> None:
