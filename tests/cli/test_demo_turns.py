@@ -16,6 +16,15 @@ def converse(storage):
     return [row[:-1] for row in counts]
 
 
+def test_a_hybrid_model_goes_on_from_the_state_in_which_the_last_turn_ended():
+    options = ("--model", "tiny-hybrid", "--turns", 3, "--max-new-tokens", 8)
+    status, output = run(PDXFER, "demo", *options)
+    assert status == 0, output
+    assert "All 24 tokens equal those of a one-process run with no cache" in output
+    # The prompts have 46, 77 and 103 tokens, and an answer's last token is never computed.
+    assert re.findall(r"(?:prefill|decode) +(\d+)", output) == ["0", "0", "53", "53", "84", "84"]
+
+
 def test_both_roles_reuse_each_others_pages_and_a_second_run_hits_at_once(tmp_path):
     before = set(Path("/dev/shm").glob("pdxfer-demo-*"))
     # Prefill's 64 and 112 include tokens that only decode has computed.

@@ -118,6 +118,18 @@ def test_tokens_of_a_wrong_draft_are_not_left_in_the_blocks(kind):
     assert_same_answer(generate(model, turn, 3, cache), generate(model, turn, 3))
 
 
+@pytest.mark.parametrize("tokens", [12, 20])
+def test_blocks_are_written_when_phi3_starts_again_with_its_long_rope(tokens):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    config = shrunk_config("phi3", rope_parameters=rope, original_max_position_embeddings=16)
+    model, prompt = model_of(config), prompt_of(tokens)
+    expected, logits = generate(model, prompt, 12)
+    pool, ids = pool_for(model), range(8)
+    turn, _ = generate(model, prompt, 8, ResumedCache(model, pool, ids, 0, store=True))
+    found = generate(model, turn, 4, ResumedCache(model, pool, ids, tokens + 7))
+    assert_same_answer(found, (expected, logits[8:]))
+
+
 @pytest.mark.parametrize(("name", "how"), [("llama", "the model"), ("mamba", "its forward")])
 def test_a_compiled_model_stores_and_resumes(name, how):
     plain, prompt = model_of(shrunk_config(name, num_hidden_layers=2)), prompt_of(9)

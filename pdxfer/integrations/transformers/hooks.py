@@ -9,19 +9,23 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from transformers import PreTrainedModel
 
 Arguments = dict[str, Any]
 
-# `generate` calls this method first, with the whole prompt, whichever way it then decodes.
-_GENERATE_HOOK = "_prepare_model_inputs"
-
 
 class Observer:
     """A cache that the hooks call. Each method may change the arguments that it is given."""
+
+    @property
+    def kwargs(self) -> Arguments:
+        raise NotImplementedError
+
+    def reset(self) -> None:
+        raise NotImplementedError
 
     @property
     def _needs_hooks(self) -> bool:
@@ -40,12 +44,14 @@ class Observer:
 
 
 def install(model: Any) -> None:
-    if _GENERATE_HOOK in vars(model):
+    if _BeforeGenerate.name in vars(model):
         return
     for module in {model, model.base_model, model.get_decoder()}:
         module.register_forward_pre_hook(_before, with_kwargs=True)
         module.register_forward_hook(_after, with_kwargs=True)
-    vars(model)[_GENERATE_HOOK] = _BeforeGenerate(model)
+    vars(model)[_BeforeGenerate.name] = _BeforeGenerate(model)
+    if hasattr(model.config, "original_max_position_embeddings"):
+        vars(model).setdefault(_BeforeStep.name, _BeforeStep(model))
 
 
 def _observer(args: tuple[Any, ...], kwargs: Arguments) -> Observer | None:
@@ -103,18 +109,53 @@ def _names_after_self(method: Callable[..., Any]) -> list[str]:
     return [one.name for one in parameters if one.kind is one.POSITIONAL_OR_KEYWORD]
 
 
-class _BeforeGenerate:
+class _Method:
+    """Stands in for the method `name` of one model."""
+
+    name: ClassVar[str]
+
     def __init__(self, model: PreTrainedModel) -> None:
         # A strong reference would keep the weights until the next collection of cycles.
         self._model = weakref.ref(model)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        model: Any = self._model()
-        prompt, name, arguments = getattr(type(model), _GENERATE_HOOK)(model, *args, **kwargs)
-        if (cache := _observer((), arguments)) is not None:
-            cache._before_generate(model, prompt, arguments)
-        return prompt, name, arguments
+    @property
+    def _original(self) -> Any:
+        model = self._model()
+        return getattr(type(model), self.name).__get__(model)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """`generate` reads it, to learn which arguments the model takes."""
+        return inspect.signature(self._original)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model gets one that calls the copy."""
         return type(self), (self._model(),)
+
+
+class _BeforeGenerate(_Method):
+    """`generate` calls this first, with the whole prompt, whichever way it then decodes."""
+
+    name = "_prepare_model_inputs"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        prompt, name, arguments = self._original(*args, **kwargs)
+        if (cache := _observer((), arguments)) is not None:
+            cache._before_generate(self._original.__self__, prompt, arguments)
+        return prompt, name, arguments
+
+
+class _BeforeStep(_Method):
+    """Phi-3 drops its cache when it outgrows its short RoPE, and computes every token again.
+
+    The blocks would then silently stay unwritten, so the cache is emptied and put back.
+    """
+
+    name = "prepare_inputs_for_generation"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = self._original(*args, **kwargs)
+        if (cache := _observer((), kwargs)) is not None and _observer((), arguments) is None:
+            cache.reset()
+            arguments |= cache.kwargs
+        return arguments

@@ -225,7 +225,7 @@ def _deepseek_v4(config: Config) -> Config:
         HEAVILY_COMPRESSED: config.number("compress_rate_hca") or 128,
     }
     rotated = (config.number("qk_rope_head_dim") or 0) / config.need("head_dim") or 64 / 512
-    hashed = config.number("num_hash_layers", 0)
+    hashed = config.number("num_hash_layers", 0, 1024)
     mlps = ["hash_moe"] * (3 if hashed is None else hashed) + ["moe"] * config.layers
     scaling = config.section("rope_scaling")
     if "yarn" in (scaling.get("type"), scaling.get("rope_type")):

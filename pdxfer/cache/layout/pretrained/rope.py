@@ -54,8 +54,9 @@ def with_one_rope(config: Config) -> dict[str, Any]:
         by_kind = given if _is_by_kind(given) else {kind: usual[kind] and {} for kind in usual}
         if given and not _is_by_kind(given):
             by_kind["compress" if "compress" in usual else FULL] = given
+        defaults = usual if _is_by_kind(usual) else {}
         ropes = {
-            kind: complete(own, usual.get(kind) or {}, kind) if isinstance(own, dict) else own
+            kind: complete(own, defaults.get(kind) or {}, kind) if isinstance(own, dict) else own
             for kind, own in by_kind.items()
         }
         fields["rope_parameters"] = ropes

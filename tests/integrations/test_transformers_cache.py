@@ -1,0 +1,79 @@
+"""Models with every kind of layer, through the tiered cache."""
+
+import pytest
+import torch
+from small_models import small_model
+from transformers_support import (
+    KINDS,
+    assert_same_answer,
+    generate,
+    model_with,
+    pool_for,
+    prompt_of,
+    stored,
+)
+
+import pdxfer
+from pdxfer.integrations.transformers import ResumedCache
+
+pytestmark = pytest.mark.usefixtures("one_torch_thread")
+
+
+async def answer_with(cache, model, pool, prompt, count, ids=None):
+    """One turn as the docs give it. Returns the hit, and what `generate` does."""
+    ids = ids or pool.alloc(pool.spec.blocks_for(prompt.shape[1] + count))
+    hit = await cache.load(prompt[0, :-1], ids)
+    found = generate(model, prompt, count, ResumedCache(model, pool, ids, hit, store=True))
+    await cache.save(found[0][0, :-1], ids)
+    return hit, found
+
+
+@pytest.mark.parametrize("kind", KINDS)
+async def test_the_next_turn_hits_where_the_last_ended_also_after_a_restart(kind, tmp_path):
+    model, prompt, hits = model_with(kind), prompt_of(125 if kind == "compressed" else 21), []
+    for _ in range(2):
+        pool = pool_for(model)
+        async with pdxfer.TieredCache(
+            pool, ratio=4, storage=tmp_path, prefetch_threshold=0
+        ) as cache:
+            hit, found = await answer_with(cache, model, pool, prompt, 6)
+            await cache.flush()
+        assert_same_answer(found, generate(model, prompt, 6))
+        hits.append(hit)
+        prompt = torch.cat([found[0], prompt_of(5)], dim=1)
+    assert hits == [0, {"full": 24, "indexer": 24, "compressed": 130}.get(kind, 26)]
+
+
+async def test_a_prompt_with_windows_hits_when_it_is_asked_again():
+    model, prompt = model_with("window"), prompt_of(39)
+    pool = pool_for(model)
+    async with pdxfer.TieredCache(pool) as cache:
+        await answer_with(cache, model, pool, prompt, 1)
+        hit, found = await answer_with(cache, model, pool, prompt, 4)
+    assert hit == 36
+    assert_same_answer(found, generate(model, prompt, 4))
+
+
+async def test_an_earlier_prompts_window_is_not_saved_from_blocks_that_are_used_again():
+    model, prompt = model_with("window"), prompt_of(63)
+    pool = pool_for(model)
+    async with pdxfer.TieredCache(pool, page_size=32) as cache:
+        own = stored(model, pool, prompt[:, :62])
+        await cache.save(prompt[0, :62], own)
+        ids = stored(model, pool, prompt_of(64))
+        assert await cache.load(prompt[0], ids) == 62
+        await cache.invalidate()
+        await cache.save(prompt[0, :62], ids)
+        assert await cache.lookup(prompt[0, :40]) == 0
+
+
+async def test_pages_of_another_rope_scaling_are_misses(tmp_path):
+    prompt, hits = prompt_of(33), []
+    for factor in (1.0, 2.0, 1.0):
+        rope = {"rope_type": "linear", "factor": factor, "rope_theta": 1e4}
+        model = small_model("llama", rope_parameters=rope)
+        pool = pool_for(model)
+        async with pdxfer.TieredCache(pool, storage=tmp_path, prefetch_threshold=0) as cache:
+            hits.append((await answer_with(cache, model, pool, prompt, 1))[0])
+            await cache.flush()
+    assert hits == [0, 0, 32]
