@@ -117,15 +117,20 @@ def cache(
 ) -> None:
     """Time the cache's copies, storage and lookups beside their limits. The default is 4 GiB."""
     from pdxfer.cli.measure.cache import Workload, measure_cache
+    from pdxfer.cli.measure.cache_folder import measure_folder
 
     with Console(stderr=True).status("", refresh_per_second=1) as status:
         workload = Workload(operations, tokens, layers, runs, device, device_layout)
         speeds, lookups = measure_cache(workload, storage, status.update)
+        in_folder = list(measure_folder(workload, storage, status.update)) if storage else []
     if as_json:
         rows = [speed._asdict() | {"ratios": speed.ratios} for speed in speeds]
-        return print(
-            json.dumps({"speeds": rows, "lookups": [row._asdict() for row in lookups]}, indent=2)
-        )
+        report = {
+            "speeds": rows,
+            "default_pages": [row._asdict() for row in in_folder],
+            "lookups": [row._asdict() for row in lookups],
+        }
+        return print(json.dumps(report, indent=2))
     caption = f"{workload.nbytes / 2**30:.2f} GiB, medians of {runs} runs. Every byte was checked."
     table = Table("step", "host layout", "GB/s", "beside (GB/s)", caption=caption)
     for speed in speeds:
@@ -137,7 +142,12 @@ def cache(
     for lookup in lookups:
         counts = (lookup.tokens, lookup.page_size, lookup.cached_pages)
         times.add_row(*(f"{count:,}" for count in counts), f"{lookup.milliseconds:.2f}")
-    Console().print(table, times)
+    caption = "16-token pages, default options, and a store that is at its cap."
+    full = Table("step", "page", "GB/s", "beside (GB/s)", caption=caption)
+    for row in in_folder:
+        dd = f"{row.ratios['dd']:.2f}x dd ({row.baselines['dd']:.2f})"
+        full.add_row(row.step, f"{row.page_bytes >> 10:,} KiB", f"{row.gb_per_s:.2f}", dd)
+    Console().print(table, *([full] if in_folder else []), times)
 
 
 def _refuse_given(context: typer.Context, names: Collection[str], why: str) -> None:

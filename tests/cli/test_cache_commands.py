@@ -2,12 +2,14 @@ import json
 import shutil
 
 import pytest
-from cache_support import SPECS, page_files, prompt, store
+from cache_support import SPECS, page_files, prompt, restore, store
 from folder_support import bytes_on_disk, damage_page
 from programs import invoke
 
 import pdxfer
 from pdxfer.cache.storage.file import FileStorage
+from pdxfer.cli.measure.cache import Workload
+from pdxfer.cli.measure.cache_folder import measure_folder
 
 SMALL = ["--operations", "2", "--tokens", "128", "--layers", "2", "--runs", "1"]
 
@@ -45,8 +47,18 @@ def test_the_benchmark_times_every_step_and_leaves_no_pages(tmp_path):
     assert len(beside) == 8
     assert beside["prefetch", "layer_first"] == ["dd"]
     assert beside["host to device", "page_first"] == ["memcpy", "torch indexing"]
+    assert [
+        (row["step"], row["page_bytes"], *row["ratios"]) for row in report["default_pages"]
+    ] == [(step, kib << 10, "dd") for kib in (64, 640, 2048) for step in ("save", "load")]
     assert [row["tokens"] for row in report["lookups"]] == [128_000] * 4
     assert {path.name for path in tmp_path.rglob("*") if path.is_file()} == {"pdxfer.json", "tally"}
+
+
+def test_the_benchmarks_cap_evicts_none_of_the_stores_own_pages(tmp_path):
+    store(tmp_path, prompt(64))
+    workload = Workload(operations=1, tokens=64, layers=1, runs=1)
+    assert len(list(measure_folder(workload, f"{tmp_path}?MAX-BYTES=1GB", print))) == 6
+    assert restore(tmp_path, prompt(64)) == 64
 
 
 def test_the_benchmark_notices_wrong_bytes(tmp_path, monkeypatch):

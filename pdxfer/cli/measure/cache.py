@@ -23,7 +23,7 @@ from pdxfer.waiting import Pending
 
 PAGE_TOKENS = 64
 _LOOKUP_TOKENS = 128_000
-_TIMEOUT = 600
+TIMEOUT = 600
 
 
 @dataclass(frozen=True)
@@ -34,14 +34,16 @@ class Workload:
     runs: int
     device: str = "cpu"
     device_layout: str = "HND"
+    heads: int = 8
+    page_tokens: int = PAGE_TOKENS
 
     @property
     def pages(self) -> int:
-        return self.operations * self.tokens // PAGE_TOKENS
+        return self.operations * self.tokens // self.page_tokens
 
     @property
     def nbytes(self) -> int:
-        return self.operations * self.tokens * self.layers * 2 * 8 * 128 * 2
+        return self.operations * self.tokens * self.layers * 2 * self.heads * 128 * 2
 
 
 class Speed(NamedTuple):
@@ -73,7 +75,8 @@ class Bench:
         self.workload = workload
         # A model of its own, so that clearing up touches nobody else's pages.
         model = f"pdxfer-bench-{secrets.token_hex(8)}"
-        spec = KVSpec(model, workload.layers, 8, 128, PAGE_TOKENS, layout=workload.device_layout)
+        shape = workload.layers, workload.heads, 128, workload.page_tokens
+        spec = KVSpec(model, *shape, layout=workload.device_layout)
         self.pool = KVPool(spec, workload.pages, device=workload.device)
         self.tensors = [t for layer in self.pool.layers for t in self.pool.layer(layer).values()]
         random = np.random.default_rng(0)
@@ -105,7 +108,7 @@ class Bench:
             # A first save then fills only the host pool, and a second only storage.
             write_policy="write_through_selective",
             prefetch_threshold=0,
-            timeout=_TIMEOUT,
+            timeout=TIMEOUT,
         )
 
     def copies(self, layout: str) -> None:
@@ -119,8 +122,8 @@ class Bench:
                         baselines.index(self.pool, self.blocks, host, layout, to_host)
                 cache.invalidate().result()
                 with self.timed("device to host", layout):
-                    self._each(map(cache.save, self.prompts, self.blocks))
-                self._load_and_check(cache, self.timed("host to device", layout))
+                    self.wait_for(map(cache.save, self.prompts, self.blocks))
+                self.load_and_check(cache, self.timed("host to device", layout))
 
     def storage(self, layout: str, url: str) -> None:
         with self.cache(layout, url) as cache:
@@ -140,30 +143,34 @@ class Bench:
                 cache.invalidate().result()
 
     def storage_run(self, cache: TieredCache, layout: str) -> None:
-        self._each(map(cache.save, self.prompts, self.blocks))
+        self.wait_for(map(cache.save, self.prompts, self.blocks))
         with self.timed("backup", layout):
-            self._each(list(map(cache.save, self.prompts, self.blocks)))
+            self.wait_for(list(map(cache.save, self.prompts, self.blocks)))
             if not cache.flush().result():
                 raise StorageError("Storage did not take every page. Is it too small?")
         cache._controller.clear_host()
         cache._host.memory.zero_()
         baselines.drop_page_cache(cache)
         with self.timed("prefetch", layout):
-            self._each(list(map(cache.prefetch, self.prompts)))
-        self._load_and_check(cache, contextlib.nullcontext())
+            self.wait_for(list(map(cache.prefetch, self.prompts)))
+        self.load_and_check(cache, contextlib.nullcontext())
         cache.invalidate().result()
 
-    def _load_and_check(
-        self, cache: TieredCache, clock: contextlib.AbstractContextManager[None]
+    def load_and_check(
+        self,
+        cache: TieredCache,
+        clock: contextlib.AbstractContextManager[None],
+        at_once: bool = False,
     ) -> None:
         for tensor in self.tensors:
             tensor.zero_()
         with clock:
-            self._each(map(cache.load, self.prompts, self.blocks))
+            loads = map(cache.load, self.prompts, self.blocks)
+            self.wait_for(list(loads) if at_once else loads)
         if self._checksum() != self._digest:
             raise ChecksumMismatch("The cache gave back other bytes than it was given.")
 
-    def _each(self, calls: Iterable[Pending[int]]) -> None:
+    def wait_for(self, calls: Iterable[Pending[int]]) -> None:
         for call in calls:
             if (tokens := call.result()) != self.workload.tokens:
                 raise StorageError(f"A call moved {tokens} of {self.workload.tokens} tokens.")
