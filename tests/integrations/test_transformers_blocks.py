@@ -4,7 +4,15 @@ import asyncio
 
 import pytest
 import torch
-from transformers_support import generate, model_with, pool_for, prompt_of, roles, stored
+from transformers_support import (
+    assert_same_answer,
+    generate,
+    model_with,
+    pool_for,
+    prompt_of,
+    roles,
+    stored,
+)
 
 import pdxfer
 from pdxfer.integrations.transformers import ResumedCache, SendingCache
@@ -62,3 +70,23 @@ def test_a_state_serves_only_the_length_at_which_it_was_stored():
         ResumedCache(model, pool, ids, 10)
     with pytest.raises(pdxfer.InvalidBlocks, match=r"after 8 tokens, and its block has no state"):
         ResumedCache(model, pool, ids, 8)
+
+
+@pytest.mark.parametrize("kind", ["window", "compressed", "delta net"])
+@pytest.mark.parametrize("tokens", [32, 39])
+async def test_windows_and_states_need_only_their_last_blocks(kind, tokens):
+    model, prompt = model_with(kind), prompt_of(tokens)
+    expected, expected_logits = generate(model, prompt, 4)
+    source, target = pool_for(model, by_table=True), pool_for(model, 8, by_table=True)
+    ids = source.alloc_for(tokens)
+    assert any(-1 in some for some in ids.values())
+    async with pdxfer.Prefill(source) as prefill, pdxfer.Decode(target) as decode:
+        accepting = asyncio.create_task(decode.accept())
+        async with prefill.send("r", ids, tokens, to=decode.address) as out:
+            cache = SendingCache(model, source, ids, out)
+            for chunk in prompt.split(11, dim=1):
+                model(chunk, **cache.kwargs)
+        async with await accepting as incoming:
+            cache = await ResumedCache.receive(model, target, incoming)
+    found = generate(model, expected[:, : tokens + 1], 3, cache)
+    assert_same_answer(found, (expected, expected_logits[1:]))

@@ -14,7 +14,7 @@ from transformers_support import (
 )
 
 import pdxfer
-from pdxfer.integrations.transformers import ResumedCache
+from pdxfer.integrations.transformers import ResumedCache, spec_of
 
 pytestmark = pytest.mark.usefixtures("one_torch_thread")
 
@@ -42,6 +42,29 @@ async def test_the_next_turn_hits_where_the_last_ended_also_after_a_restart(kind
         hits.append(hit)
         prompt = torch.cat([found[0], prompt_of(5)], dim=1)
     assert hits == [0, {"full": 24, "indexer": 24, "compressed": 130}.get(kind, 26)]
+
+
+async def test_one_block_serves_for_every_state_of_a_request():
+    model, prompt, hits = model_with("mamba"), prompt_of(21), []
+    pool = pdxfer.KVPool(spec_of(model, block_size=4), {"full": 32, "state": 2})
+    async with pdxfer.TieredCache(pool) as cache:
+        for _ in range(2):
+            ids = {"full": pool.alloc(12, "full"), "state": pool.alloc(1, "state") * 12}
+            hit, found = await answer_with(cache, model, pool, prompt, 6, ids)
+            assert_same_answer(found, generate(model, prompt, 6))
+            hits.append(hit)
+            prompt = torch.cat([found[0], prompt_of(5)], dim=1)
+    assert hits == [0, 26]
+
+
+async def test_a_system_prompt_that_is_saved_alone_is_shared_by_a_model_with_states():
+    model, system = model_with("delta net"), prompt_of(18)
+    pool, prompt = pool_for(model), torch.cat([system, prompt_of(7)], dim=1)
+    async with pdxfer.TieredCache(pool) as cache:
+        await cache.save(system[0], stored(model, pool, system))
+        hit, found = await answer_with(cache, model, pool, prompt, 3)
+    assert hit == 18
+    assert_same_answer(found, generate(model, prompt, 3))
 
 
 async def test_a_prompt_with_windows_hits_when_it_is_asked_again():

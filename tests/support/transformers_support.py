@@ -29,9 +29,10 @@ def model_with(kind):
     return model_of(shrunk_config(KINDS[kind]))
 
 
-def pool_for(model, block_size=4, **fields):
+def pool_for(model, block_size=4, *, by_table=False, **fields):
     """It is NaN until something is written, so that reading any other row spoils the logits."""
-    pool = pdxfer.KVPool(spec_of(model, block_size=block_size, **fields), BLOCKS)
+    spec = spec_of(model, block_size=block_size, **fields)
+    pool = pdxfer.KVPool(spec, dict.fromkeys(spec.tables, BLOCKS) if by_table else BLOCKS)
     for layer in pool.layers:
         for tensor in pool.layer(layer).values():
             tensor.fill_(torch.nan)
