@@ -9,8 +9,6 @@
 #include <cstdio>
 #include <thread>
 
-#include "store/tally.h"
-
 namespace pdxfer {
 namespace {
 
@@ -65,10 +63,13 @@ std::string Segments::queue_path(const Entry& entry) const {
   return root_ + "/queue/" + name.substr(0, 6) + "/" + name.substr(6, 2) + "/" + name;
 }
 
-Entry Segments::begin(const std::string& fingerprint, uint64_t bytes, uint64_t created_at) {
+Entry Segments::begin(const Table& table, uint64_t created_at) {
+  const uint64_t data_bytes = table.keys.size() * table.page_bytes;
+  const uint64_t bytes = data_bytes + whole_blocks(table.encode().size());
   // Of segments that were used at the same time, the newest sorts first. That evicts the ends of
   // prompts first even where file times are whole seconds, as on 3FS.
-  const Entry entry{wall_clock(), hex(~created_at) + hex(random_number()), bytes, fingerprint};
+  const Entry entry{wall_clock(), hex(~created_at) + hex(random_number()), bytes,
+                    table.shelf.fingerprint};
   if (cap_ && bytes > *cap_) {
     throw std::runtime_error("a page takes " + std::to_string(bytes) + " bytes, and max_bytes is " +
                              std::to_string(*cap_));
@@ -77,16 +78,15 @@ Entry Segments::begin(const std::string& fingerprint, uint64_t bytes, uint64_t c
     Totals seen;
     {
       Tally tally(root_);
-      if (!cap_ || (tally.counted_at && tally.booked + bytes <= *cap_)) {
-        tally.add(bytes);
-        tally.save();
-        create_file(writing_path(entry), O_WRONLY | O_EXCL);
-        if (cap_ && is_recount_due(tally, *cap_)) wants_maintenance_ = true;
-        return entry;
-      }
+      if (book(tally, entry)) return entry;
       seen = tally;
     }
-    if (seen.counted_at && evict_one()) continue;
+    if (const auto evicted = seen.counted_at ? claim_least_used() : std::nullopt) {
+      remove_names(*evicted);
+      if (hand_over(*evicted, entry, data_bytes)) return entry;
+      remove_files(*evicted);
+      continue;
+    }
     // With nothing to evict, either the total is wrong or writes in flight take all the room.
     if (waits == kMostWaitsForRoom) {
       throw std::runtime_error("max_bytes is " + std::to_string(*cap_) +
@@ -95,6 +95,35 @@ Entry Segments::begin(const std::string& fingerprint, uint64_t bytes, uint64_t c
     std::this_thread::sleep_for(std::chrono::milliseconds(waits++));
     recount();
   }
+}
+
+// Says whether there was room. If not, the tally is not saved.
+bool Segments::book(Tally& tally, const Entry& entry) {
+  if (cap_ && (!tally.counted_at || tally.booked + entry.bytes > *cap_)) return false;
+  tally.add(entry.bytes);
+  tally.save();
+  create_file(writing_path(entry), O_WRONLY | O_EXCL);
+  if (cap_ && is_recount_due(tally, *cap_)) wants_maintenance_ = true;
+  return true;
+}
+
+// Gives an evicted segment's room and data file to a new one, if that room is enough. Writing over
+// blocks is much quicker than freeing them, which a disk may be told of, and allocating others.
+// A reader that still has the file open finds wrong checksums, and has a miss.
+bool Segments::hand_over(const Entry& evicted, const Entry& heir, uint64_t data_bytes) {
+  const std::string data = data_path(evicted.segment);
+  const auto status = status_of(data);
+  // A second link would be somebody's copy of the store.
+  if (!status || !S_ISREG(status->st_mode) || status->st_nlink != 1) return false;
+  if (access(data.c_str(), W_OK)) return false;
+  if (uint64_t(status->st_size) > data_bytes && truncate(data.c_str(), data_bytes)) return false;
+  const File freed_after_the_lock(writing_path(evicted), O_RDONLY);
+  Tally tally(root_);
+  tally.remove(evicted.bytes);
+  if (!book(tally, heir)) return false;
+  move_file(data, data_path(heir.segment));
+  remove_file(writing_path(evicted));
+  return true;
 }
 
 std::string Segments::enqueue(Entry entry, uint64_t used_at) {
@@ -108,10 +137,15 @@ std::string Segments::enqueue(Entry entry, uint64_t used_at) {
   return queue_path(entry);
 }
 
-// The table goes last, so that whoever sweeps up after a kill can still find the rest.
 void Segments::destroy(const Entry& entry) {
   remove_names(entry);
+  remove_files(entry);
+}
+
+// The table goes last, so that whoever sweeps up after a kill can still find the rest.
+void Segments::remove_files(const Entry& entry) {
   remove_file(data_path(entry.segment));
+  const File freed_after_the_lock(writing_path(entry), O_RDONLY);
   Tally tally(root_);
   if (unlink(writing_path(entry).c_str())) return;
   tally.remove(entry.bytes);
@@ -148,21 +182,21 @@ void Segments::remove_name(const std::string& name, const std::string& segment) 
   remove_file(file.path());
 }
 
-void Segments::claim_and_destroy(const std::string& path, Entry entry) {
+// Moves an entry to `writing`, unless another process is faster.
+std::optional<Entry> Segments::claim(const std::string& path, Entry entry) {
   entry.time = wall_clock();
-  if (move_file(path, writing_path(entry))) destroy(entry);
+  return move_file(path, writing_path(entry)) ? std::optional(entry) : std::nullopt;
 }
 
-// Returns false if the queue is empty. Another process may turn out to have done the work.
-bool Segments::evict_one() {
+std::optional<Entry> Segments::claim_least_used() {
   const uint64_t began = wall_clock();
   while (auto entry = take_oldest()) {
     const std::string path = queue_path(*entry);
     const auto data = status_of(entry->is_version_1() ? path : data_path(entry->segment));
     // The second test ends the search even if others keep using every segment.
     if (!data || modified_at(*data) <= entry->time || entry->time >= began) {
-      claim_and_destroy(path, *entry);
-      return true;
+      if (auto claimed = claim(path, *entry)) return claimed;
+      continue;
     }
     entry->time = modified_at(*data);
     {
@@ -176,7 +210,7 @@ bool Segments::evict_one() {
     const std::lock_guard lock(mutex_);
     if (!oldest_.empty() && *entry < *oldest_.rbegin()) oldest_.insert(*entry);
   }
-  return false;
+  return std::nullopt;
 }
 
 std::optional<Entry> Segments::take_oldest() {
@@ -215,7 +249,7 @@ void Segments::clear(const std::string& fingerprint) {
   walk_queue([&](const std::set<Entry>& entries) {
     for (const Entry& entry : entries) {
       if (fingerprint.empty() || entry.fingerprint == fingerprint) {
-        claim_and_destroy(queue_path(entry), entry);
+        if (const auto claimed = claim(queue_path(entry), entry)) destroy(*claimed);
       }
     }
     return true;
@@ -235,7 +269,8 @@ std::map<std::string, uint64_t> Segments::bytes_by_fingerprint() {
 
 void Segments::maintain() {
   for (const Entry& entry : entries_in(root_ + "/writing")) {
-    if (is_older_than(entry.time, kAbandonedAfter)) claim_and_destroy(writing_path(entry), entry);
+    if (!is_older_than(entry.time, kAbandonedAfter)) continue;
+    if (const auto claimed = claim(writing_path(entry), entry)) destroy(*claimed);
   }
   if (!cap_) return;
   enqueue_version_1_pages();

@@ -20,6 +20,7 @@
 #include <string>
 
 #include "store/table.h"
+#include "store/tally.h"
 
 namespace pdxfer {
 
@@ -48,8 +49,9 @@ class Segments {
   std::string writing_path(const Entry& entry) const { return root_ + "/writing/" + entry.name(); }
   std::string queue_path(const Entry& entry) const;
 
-  // Makes room for a new segment, and creates its empty table in `writing`.
-  Entry begin(const std::string& fingerprint, uint64_t bytes, uint64_t created_at);
+  // Makes room for a new segment, and creates its empty table in `writing`. Its data file may then
+  // exist already, with an evicted segment's bytes, and no longer than it is to be.
+  Entry begin(const Table& table, uint64_t created_at);
   // Moves a segment from `writing` to the queue. Returns its new path.
   std::string enqueue(Entry entry, uint64_t used_at);
   // Removes a segment that is in `writing`, with its pages' names.
@@ -67,12 +69,15 @@ class Segments {
   void stop_maintenance() { stopped_ = true; }
 
  private:
-  bool evict_one();
+  bool book(Tally& tally, const Entry& entry);
+  std::optional<Entry> claim_least_used();
+  bool hand_over(const Entry& evicted, const Entry& heir, uint64_t data_bytes);
   std::optional<Entry> take_oldest();
   // Visits the queue's innermost folders, oldest first, while `visit` returns true.
   void walk_queue(const std::function<bool(const std::set<Entry>&)>& visit);
-  void claim_and_destroy(const std::string& path, Entry entry);
+  std::optional<Entry> claim(const std::string& path, Entry entry);
   void remove_names(const Entry& entry);
+  void remove_files(const Entry& entry);
   void recount();
   void enqueue_version_1_pages();
 

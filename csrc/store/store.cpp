@@ -195,8 +195,11 @@ void Store::read(const Read& job, const Keys& keys, Channel& channel, Flags& who
   const Share& share = *job.share;
   const Table* table = job.first.table.get();
   const auto miss = [&](size_t page) { std::atomic_ref(whole[page]).store(false); };
+  // Pages that were evicted since they were found are ordinary misses.
+  const auto was_evicted = [&] { return !status_of(data_path(job.first)) && is_absent(); };
   const auto damaged = [&](size_t page, const std::string& why) {
     miss(page);
+    if (was_evicted()) return;
     discard(table ? share.shelf.name(keys[page]) : job.first.version_1_name, table, why);
   };
   try {
@@ -220,9 +223,7 @@ void Store::read(const Read& job, const Keys& keys, Channel& channel, Flags& who
     for (const size_t page : job.pages) damaged(page, damage.what());
   } catch (const std::runtime_error& error) {
     for (const size_t page : job.pages) miss(page);
-    // Pages that were evicted since they were found are ordinary misses.
-    if (status_of(data_path(job.first)))
-      warn(std::string("A page cannot be read: ") + error.what());
+    if (!was_evicted()) warn(std::string("A page cannot be read: ") + error.what());
   }
 }
 
@@ -269,12 +270,12 @@ Flags Store::put(const Shares& shares, const Keys& keys) {
 // A page gets its name only when its bytes are on disk, so a name never leads to half a page.
 void Store::write(Write& job, const Keys& keys, Channel& channel) {
   const Share& share = *job.share;
+  // The segment has no name yet. One of the same length lets `begin` size the table.
   Table table{hex(0) + hex(0), share.shelf, share.page_bytes, {}, {}};
   for (const size_t page : job.pages) {
     table.keys.push_back(keys[page]);
     table.checksums.push_back(checksum_of(share, page));
   }
-  const uint64_t bytes = job.pages.size() * share.page_bytes + whole_blocks(table.encode().size());
   std::optional<Entry> entry;
   const auto undo = [&] {
     try {
@@ -284,7 +285,7 @@ void Store::write(Write& job, const Keys& keys, Channel& channel) {
     }
   };
   try {
-    entry = segments.begin(share.shelf.fingerprint, bytes, job.created_at);
+    entry = segments.begin(table, job.created_at);
     table.segment = entry->segment;
     const File table_file(segments.writing_path(*entry), O_WRONLY);
     table_file.write_start(table.encode());
@@ -357,6 +358,7 @@ std::optional<std::string> Store::verify(const Shelf& shelf, const std::string& 
                                          bool version_1) {
   const std::string name = version_1 ? shelf.version_1_name(key) : shelf.name(key);
   const File named(segments.page_path(name), O_RDONLY);
+  const auto was_evicted = [&] { return !status_of(named.path()) && is_absent(); };
   try {
     std::string path = named.path();
     uint64_t offset = kDiskBlock, bytes = 0;
@@ -387,9 +389,10 @@ std::optional<std::string> Store::verify(const Shelf& shelf, const std::string& 
     if (checksum.finish() != stored) throw Damaged("its checksum is wrong");
     return std::nullopt;
   } catch (const Damaged& damage) {
+    if (was_evicted()) return std::nullopt;
     return damage.what();
   } catch (const std::system_error& error) {
-    if (!status_of(named.path()) && is_absent()) return std::nullopt;
+    if (was_evicted()) return std::nullopt;
     return "it cannot be read: " + error.code().message();
   }
 }

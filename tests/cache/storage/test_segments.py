@@ -110,6 +110,24 @@ def test_evicting_a_segment_spares_a_page_that_was_written_anew(tmp_path):
         assert pages.get(keys) == [False, True, False, False]
 
 
+def test_evictions_leave_a_copy_made_of_hard_links_whole(tmp_path):
+    with capped(tmp_path / "store", 4 * ONE) as pages:
+        pages.put(keys_of("old", 4))
+        shutil.copytree(tmp_path / "store", tmp_path / "copy", copy_function=os.link)
+        assert all(pages.put(keys_of("new", 4)))
+    with Pages(tmp_path / "copy") as pages:
+        assert all(pages.get(keys_of("old", 4)))
+
+
+def test_segments_of_all_sizes_take_each_others_room(tmp_path, caplog):
+    with capped(tmp_path, LARGE) as pages:
+        for turn in range(250):
+            keys = keys_of(turn, 1 + turn * turn % 7 % 4)
+            assert all(pages.put(keys) + pages.get(keys))
+        assert pages.storage.usage()[0].nbytes == bytes_on_disk(tmp_path) <= LARGE
+    assert not caplog.text
+
+
 def test_a_copy_without_hard_links_is_a_store_too(tmp_path):
     with capped(tmp_path / "original", LARGE) as pages:
         pages.put(keys_of("old", 8))
@@ -197,15 +215,18 @@ def age_unfinished_segments(root):
 
 def kill_at_every_change(root):
     """The victim upgrades a version 1 folder, writes, and evicts pages of both versions."""
-    old, first, second = keys_of("old", 2), keys_of("first", 3), keys_of("second", 2)
+    old, first, second = keys_of("old", 2), keys_of("first", 3), keys_of("second", 3)
 
     def victim(folder, changes):
         fault("changes_until_kill").value = changes
+        with capped(folder, 3 * ONE, depth=1) as pages:
+            pages.put(first[:1])
         with Pages(folder) as pages:
             pages.put(first)
         with capped(folder, 3 * ONE, depth=1) as pages:
             pages.storage.register(None)
             pages.touch(old[:1])
+            pages.put(second[:2])
             pages.put(second)
 
     for changes in itertools.count(1):
