@@ -75,6 +75,9 @@ class Blocks:
         self.state_tokens: dict[str, dict[int, int]] = defaultdict(dict)
         """By table and block, the number of tokens that a state comes after, where its writer has
         said so. An entry is dropped when its block changes hands."""
+        self.arrived_states: dict[str, dict[int, int]] = defaultdict(dict)
+        """The same, as a transfer or a load left it. An engine may since have advanced the state
+        in place, so this is a reason to refuse another length, and proves nothing."""
         self._watches: weakref.WeakSet[Watch] = weakref.WeakSet()
         self._lock = threading.RLock()
         self._monitor, self._freed = Monitor(), Signal()
@@ -253,7 +256,7 @@ class Blocks:
 
     def _change_hands(self, ids: Ids | Mapping[str, Ids]) -> None:
         """Whatever was known of these blocks' contents, in any table over them, ends here."""
-        if not self._watches and not self.state_tokens:
+        if not (self._watches or self.state_tokens or self.arrived_states):
             return
         with self._lock:
             for table, some in _by_table(ids):
@@ -261,7 +264,7 @@ class Blocks:
                     units = one.units(some).tolist()
                     for watch in self._watches:
                         watch.notice(one.claims, units)
-                    for name, known in tuple(self.state_tokens.items()):
+                    for name, known in (*self.state_tokens.items(), *self.arrived_states.items()):
                         if known and (state := self._tables[name]).claims is one.claims:
                             for unit in units:
                                 known.pop(unit // state.scale, None)

@@ -93,7 +93,7 @@ class Destination:
         for name, table in memory.tables.items():
             if table.kind == "state" and self.tokens:
                 block = int(self.ids[name][table.blocks_for(self.tokens) - 1])
-                memory.blocks.state_tokens[name][block] = self.tokens
+                memory.blocks.arrived_states[name][block] = self.tokens
 
     def _check_prefix(self, memory: PoolMemory) -> None:
         """A block of the cached prefix that is named a second time would be overwritten."""

@@ -10,6 +10,8 @@ from transformers_support import (
     model_with,
     pool_for,
     prompt_of,
+    request,
+    roles,
     stored,
 )
 
@@ -65,6 +67,29 @@ async def test_a_system_prompt_that_is_saved_alone_is_shared_by_a_model_with_sta
         hit, found = await answer_with(cache, model, pool, prompt, 3)
     assert hit == 18
     assert_same_answer(found, generate(model, prompt, 3))
+
+
+async def test_a_loaded_state_does_not_pass_for_that_of_one_token_fewer():
+    model, prompt = model_with("delta net"), prompt_of(19)
+    pool = pool_for(model)
+    async with pdxfer.TieredCache(pool) as cache:
+        await cache.save(prompt[0], stored(model, pool, prompt))
+        ids = pool.alloc(5)
+        assert await cache.load(prompt[0], ids) == 19
+    with pytest.raises(pdxfer.InvalidBlocks, match=r"after 18 tokens, .* the state after 19"):
+        ResumedCache(model, pool, ids, 18)
+
+
+async def test_a_received_state_that_an_engine_advanced_is_saved_at_its_new_length():
+    model, prompt = model_with("delta net"), prompt_of(19)
+    async with roles(model) as (prefill, decode), pdxfer.TieredCache(decode.pool) as cache:
+        async with request(model, prefill, decode, 17) as (sending, incoming):
+            model(prompt[:, :17], **sending.kwargs)
+        async with incoming:
+            await incoming.done()
+            # An engine's kernels would now run two more tokens, in place, and tell pdxfer nothing.
+            await cache.save(prompt[0], incoming.block_ids)
+        assert [await cache.lookup(prompt[0, :tokens]) for tokens in (17, 19)] == [0, 19]
 
 
 async def test_a_prompt_with_windows_hits_when_it_is_asked_again():

@@ -90,7 +90,7 @@ async def test_decode_allocates_one_block_for_a_state_and_a_full_hit_still_moves
             await incoming.done()
             assert incoming.block_ids == {"full": [0, 1, 2], "state": [-1, -1, 0]}
             assert pool.free_blocks_in("state") == 0
-            assert memory_of(pool).blocks.state_tokens == {"state": {0: TOKENS}}
+            assert memory_of(pool).blocks.arrived_states == {"state": {0: TOKENS}}
         assert (await sending).stats.bytes == 4 * 6 * 8 * 4
     assert (pool.free_blocks_in("full"), pool.free_blocks_in("state")) == (4, 1)
     reference.assert_holds(pool, (incoming.block_ids, TOKENS, 0, TOKENS))

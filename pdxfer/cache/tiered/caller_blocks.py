@@ -51,6 +51,12 @@ class CallerBlocks:
             {name: self._ids_at(table, end, cached) for name, table in self._memory.tables.items()}
         )
 
+    def note_loaded_states(self, end: int) -> None:
+        """Lets an adapter refuse to go on from a loaded state at any other token."""
+        for name, table in self._memory.tables.items():
+            if table.kind == "state":
+                self._memory.blocks.arrived_states[name][int(self._ids_at(table, end)[0])] = end
+
     @property
     def room(self) -> int:
         """The most tokens that the ids of every table cover."""

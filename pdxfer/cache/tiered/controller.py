@@ -312,6 +312,7 @@ class Controller:
         with request.copying():
             if copies:
                 request.holds.callback(to.blocks.hold_for_writing(hit, to.cached_tokens).lift)
+                to.blocks.note_loaded_states(hit)
         to.report(None, hit)
         # One copy is faster, but a cancellation would have to wait for all of a long one.
         is_long = hit - to.cached_tokens > self._batch_pages * self._page_tokens

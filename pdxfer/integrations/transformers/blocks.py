@@ -141,7 +141,8 @@ class RequestBlocks:
 
     def _state_to_read(self, table: Table, tokens: int) -> int:
         block = int(self._used_ids(table, tokens)[-1])
-        held = self._memory.blocks.state_tokens[table.name].get(block, tokens)
+        arrived = self._memory.blocks.arrived_states[table.name].get(block, tokens)
+        held = self._memory.blocks.state_tokens[table.name].get(block, arrived)
         if block == PLACEHOLDER or held != tokens:
             what = "no state" if held in (tokens, _NO_STATE) else f"the state after {held} tokens"
             raise InvalidBlocks(

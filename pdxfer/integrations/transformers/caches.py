@@ -68,7 +68,10 @@ class _BlockCache(DynamicCache, hooks.Observer):
 
     def _finish_loading(self, batch: Batch, *, store: bool) -> None:
         batch.recall_offsets()
-        batch.requests[0].blocks.wait_for_device()
+        for request in batch.requests:
+            with request.blocks.in_use():
+                request.blocks.record_state(request.written)
+                request.blocks.wait_for_device()
         if store:
             self._writer = Writer(batch)
 

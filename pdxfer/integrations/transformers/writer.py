@@ -25,7 +25,6 @@ class Writer:
         for request in batch.requests:
             with request.blocks.in_use():
                 request.blocks.forget_states(after=request.written)
-                request.blocks.record_state(request.written)
                 request.blocks.forget_windows(request.written)
         batch.send_offsets()
 
