@@ -28,7 +28,7 @@ void check_member(int member) {
 void make_index(PrefixIndex* self, Memory memory, int64_t pages, int member, bool create,
                 double timeout, int lock_fd) {
   check_member(member);
-  if (pages < 1 || pages >= INT32_MAX || memory.size() < PrefixIndex::bytes_for(pages) ||
+  if (pages < 1 || pages > (1 << 28) || memory.size() < PrefixIndex::bytes_for(pages) ||
       reinterpret_cast<uintptr_t>(memory.data()) % 8) {
     throw std::invalid_argument("the memory does not fit an index of that many pages");
   }
@@ -139,6 +139,10 @@ void bind_index(nb::module_& module) {
            [](Self self, const PageIds& ids) {
              return ids_from([&] { return self.use(held(self, ids)); });
            })
+      .def(
+          "learn",
+          [](Self self, const PageIds& ids, bool is_load) { self.learn(held(self, ids), is_load); },
+          Unlocked())
       .def("oldest",
            [](Self self, int64_t count) { return ids_from([&] { return self.oldest(count); }); })
       .def("keys",

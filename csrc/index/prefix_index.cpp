@@ -68,8 +68,8 @@ class PrefixIndex::Lock {
 };
 
 size_t PrefixIndex::bytes_for(int64_t pages) {
-  return sizeof(Header) + (pages + 1) * sizeof(Page) + buckets_for(pages) * sizeof(int32_t) +
-         journal_for(pages) * sizeof(Change);
+  return sizeof(Header) + (pages + kQueues) * sizeof(Page) + buckets_for(pages) * sizeof(int32_t) +
+         ReuseModel::bytes_for(pages) + journal_for(pages) * sizeof(Change);
 }
 
 PrefixIndex::PrefixIndex(void* memory, int64_t pages, int member, bool create, double timeout,
@@ -80,8 +80,11 @@ PrefixIndex::PrefixIndex(void* memory, int64_t pages, int member, bool create, d
       lock_fd_(lock_fd),
       header_(static_cast<Header*>(memory)),
       pages_(reinterpret_cast<Page*>(header_ + 1)),
-      buckets_(reinterpret_cast<int32_t*>(pages_ + pages + 1)),
-      journal_(reinterpret_cast<Change*>(buckets_ + buckets_for(pages)), journal_for(pages)),
+      buckets_(reinterpret_cast<int32_t*>(pages_ + pages + kQueues)),
+      model_(buckets_ + buckets_for(pages), pages),
+      journal_(reinterpret_cast<Change*>(static_cast<char*>(memory) + bytes_for(pages)) -
+                   journal_for(pages),
+               journal_for(pages)),
       holds_(pages) {
   if (create) rebuild();
   dismiss(member);  // whoever had this number before
@@ -123,7 +126,7 @@ PrefixIndex::Ids PrefixIndex::reserve(int64_t count, bool evict) {
   Lock lock(*this);
   Ids ids(std::clamp<int64_t>(count, 0, evict ? header_->idle : header_->free));
   for (int64_t& id : ids) {
-    id = pages_[size_].newer;
+    id = header_->free ? pages_[size_ + kFreeQueue].newer : least_worth();
     hold(id);
     if (pages_[id].state == State::cached) {
       unlist(id, State::filling);
@@ -149,9 +152,11 @@ PrefixIndex::Ids PrefixIndex::publish(IdSpan ids, std::span<const Key> keys, uin
     } else {
       page.key = keys[i];
       page.uses = uses;
+      page.group = 0;
       page.state = State::cached;
       list(ids[i]);
       record(Change::stored, page.key);
+      model_.tick();
     }
   }
   return published;
@@ -167,14 +172,19 @@ PrefixIndex::Ids PrefixIndex::use(IdSpan ids) {
   return before;
 }
 
-PrefixIndex::Ids PrefixIndex::oldest(int64_t count) {
-  Ids ids;
+void PrefixIndex::learn(IdSpan ids, bool is_load) {
+  std::vector<Key> keys;
+  for (int64_t id : ids) keys.push_back(key(id));
+  std::vector<uint8_t> groups(ids.size());
   Lock lock(*this);
-  for (int32_t id = pages_[size_].newer; id != size_ && std::ssize(ids) < count;) {
-    if (pages_[id].state == State::cached) ids.push_back(id);
-    id = pages_[id].newer;
-  }
-  for (int64_t id : ids) hold(id);
+  model_.note_use(keys, is_load, groups);
+  for (size_t i = 0; i < ids.size(); ++i) pages_[ids[i]].group = groups[i];
+}
+
+PrefixIndex::Ids PrefixIndex::oldest(int64_t count) {
+  Lock lock(*this);
+  Ids ids(std::clamp<int64_t>(count, 0, header_->idle - header_->free));
+  for (int64_t& id : ids) hold(id = least_worth());
   return ids;
 }
 
@@ -282,11 +292,31 @@ void PrefixIndex::unlist(int32_t id, State next) {
   record(Change::removed, pages_[id].key);
 }
 
+// There must be a cached page that nobody holds.
+int32_t PrefixIndex::least_worth() {
+  int32_t oldest = kNone, least = kNone;
+  float worth_of_oldest = 0, worth_of_least = 0;
+  for (int group = 0; group < ReuseModel::kGroups; ++group) {
+    const int32_t id = pages_[size_ + group].newer;
+    if (id >= size_) continue;
+    const float worth = model_.worth(group, model_.now() - pages_[id].idle_since);
+    if (oldest == kNone || pages_[id].released_at < pages_[oldest].released_at) {
+      oldest = id;
+      worth_of_oldest = worth;
+    }
+    if (least == kNone || worth < worth_of_least) {
+      least = id;
+      worth_of_least = worth;
+    }
+  }
+  return worth_of_least < model_.clearly_less() * worth_of_oldest ? least : oldest;
+}
+
 void PrefixIndex::enqueue(int32_t id) {
   Page& page = pages_[id];
   const bool free = page.state != State::cached;
   if (free) page.state = State::free;
-  page.older = free ? size_ : pages_[size_].older;
+  page.older = free ? size_ + kFreeQueue : pages_[size_ + page.group].older;
   page.newer = pages_[page.older].newer;
   pages_[page.older].newer = pages_[page.newer].older = id;
   ++header_->idle;
@@ -310,6 +340,7 @@ void PrefixIndex::hold(int32_t id) {
 void PrefixIndex::let_go(int32_t id) {
   if (!holds_[id] || --holds_[id]) return;
   pages_[id].released_at = ++header_->clock;
+  pages_[id].idle_since = model_.now();
   pages_[id].holders &= ~me_;
   if (!pages_[id].holders) enqueue(id);
 }
@@ -322,7 +353,7 @@ void PrefixIndex::settle_releases() {
 
 void PrefixIndex::rebuild() {
   std::fill_n(buckets_, buckets_for(size_), kNone);
-  pages_[size_].older = pages_[size_].newer = size_;
+  for (int32_t id = size_; id < size_ + kQueues; ++id) pages_[id].older = pages_[id].newer = id;
   header_->free = header_->cached = header_->idle = 0;
   std::vector<int32_t> idle;
   for (int32_t id = size_; id-- > 0;) {

@@ -10,9 +10,9 @@
 #include <stdexcept>
 #include <vector>
 
-namespace pdxfer {
+#include "index/reuse_model.h"
 
-using Key = std::array<uint8_t, 32>;
+namespace pdxfer {
 
 struct IndexBusy : std::runtime_error {
   using runtime_error::runtime_error;
@@ -21,8 +21,12 @@ struct IndexBusy : std::runtime_error {
 // One member's handle on an index. Thread-safe. Every page id that a call returns is held, and so
 // safe from eviction, until it is released.
 //
-// There is no tree. Callers hold whole prefixes, and a release queues the last page first, so a
-// page is always newer than those that extend it and the oldest page is a leaf.
+// Pages that nobody holds wait in one queue for each of the ReuseModel's groups. Eviction looks at
+// the oldest page of each, and takes the one that is worth least. If `learn` is never called there
+// is one queue, and eviction takes the least recently used page.
+//
+// There is no tree. Callers hold whole prefixes, and a release queues the last page first, so
+// within a queue a page outlasts those that extend it.
 class PrefixIndex {
  public:
   using Ids = std::vector<int64_t>;
@@ -62,6 +66,8 @@ class PrefixIndex {
   Ids publish(IdSpan ids, std::span<const Key> keys, uint32_t uses);
   // Counts a use of each page, and returns how many each had before.
   Ids use(IdSpan ids);
+  // Tells the model that a prompt's pages, in order, were loaded or saved.
+  void learn(IdSpan ids, bool is_load);
   // The pages that eviction would take first.
   Ids oldest(int64_t count);
   Key key(int64_t id) const { return pages_[id].key; }
@@ -85,6 +91,7 @@ class PrefixIndex {
  private:
   enum class State : uint32_t { free, filling, cached, stale };
   static constexpr int32_t kNone = -1;
+  static constexpr int kFreeQueue = ReuseModel::kGroups, kQueues = kFreeQueue + 1;
 
   struct Page {
     // The truth. `state` changes in one store, after the key that it vouches for.
@@ -93,6 +100,8 @@ class PrefixIndex {
     uint32_t uses;
     uint64_t holders;
     uint64_t released_at;
+    uint32_t idle_since;  // in the model's time
+    uint8_t group;
     // Derived, and rebuilt after a death.
     int32_t next_in_bucket, older, newer;
   };
@@ -111,6 +120,7 @@ class PrefixIndex {
   int32_t find(const Key& key);
   void list(int32_t id);
   void unlist(int32_t id, State next);
+  int32_t least_worth();
   void enqueue(int32_t id);
   void dequeue(int32_t id);
   void hold(int32_t id);
@@ -125,10 +135,11 @@ class PrefixIndex {
   const int lock_fd_;
   std::mutex mutex_;
   Header* const header_;
-  // Pages that nobody holds form a ring with pages_[size_]: the free ones, then oldest to newest.
+  // Queue q is a ring with pages_[size_ + q], whose `newer` is the queue's oldest page.
   Page* const pages_;
   int32_t* const buckets_;
-  const std::span<Change> journal_;  // a ring
+  ReuseModel model_;
+  const std::span<Change> journal_;           // a ring
   std::vector<std::atomic<uint32_t>> holds_;  // this member's, for each page
   std::mutex releases_mutex_;
   Ids releases_;

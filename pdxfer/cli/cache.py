@@ -1,19 +1,23 @@
 """`pdxfer cache`."""
 
 import json
+from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.bar import Bar
 from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
 from pdxfer.cache.storage import open_storage
+from pdxfer.cache.tiered.replay import index_hits, most_hits, read_trace
 from pdxfer.cli import flags
 
-cache_app = typer.Typer(no_args_is_help=True, help="Inspect the cache's storage.")
+cache_app = typer.Typer(no_args_is_help=True, help="Inspect the cache's storage, or size a cache.")
 
+_POLICY_COLORS = {"adaptive": "green", "lru": "blue", "optimum": "bright_black"}
 _Url = Annotated[str, typer.Argument(help="Such as file:///mnt/kv or mooncake://host:50051.")]
 
 
@@ -56,3 +60,41 @@ def clear(url: _Url) -> None:
     """Remove every page of pdxfer's from a store, and nothing else."""
     with open_storage(url) as storage:
         print(f"Removed {storage.clear():,} objects.")
+
+
+@cache_app.command()
+def replay(
+    trace: Annotated[Path, typer.Argument(help="JSON lines with hash_ids, as Mooncake's are.")],
+    pages: Annotated[
+        list[int] | None,
+        typer.Option(min=1, help="A size of cache. Repeat it. Default: six, up to the trace's."),
+    ] = None,
+    page_tokens: Annotated[int, typer.Option(min=1, help="Tokens in a page of the trace.")] = 512,
+    as_json: flags.Json = False,
+) -> None:
+    """Show the hit rate that a trace would get, by the cache's size."""
+    requests = read_trace(trace.expanduser())
+    asked, distinct = sum(map(len, requests)), len(set().union(*requests))
+    rows = []
+    for size in sorted(set(pages or (max(distinct // 3**step, 1) for step in range(6)))):
+        used = min(size, distinct)  # More would only take memory.
+        hits = {
+            "adaptive": index_hits(requests, used, learns=True),
+            "lru": index_hits(requests, used, learns=False),
+            "optimum": most_hits(requests, used),
+        }
+        rates = {policy: count / asked for policy, count in hits.items()}
+        rows.append({"pages": size, "tokens": size * page_tokens, **rates})
+    if as_json:
+        return print(json.dumps(rows, indent=2))
+    caption = f"{len(requests):,} requests, {asked:,} pages, {distinct:,} distinct"
+    table = Table("pages", "tokens", *_POLICY_COLORS, caption=caption)
+    chart, top = Table.grid(padding=(0, 1)), rows[-1]["optimum"] or 1
+    for row in rows:
+        size_text = f"{row['pages']:,}"
+        table.add_row(size_text, f"{row['tokens']:,}", *(f"{row[p]:.3f}" for p in _POLICY_COLORS))
+        for policy, color in _POLICY_COLORS.items():
+            bar = Bar(top, 0, row[policy], width=48, color=color)
+            chart.add_row(size_text, policy, bar, f"{row[policy]:.1%}")
+            size_text = ""
+    Console().print(table, chart)

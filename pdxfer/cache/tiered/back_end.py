@@ -35,13 +35,15 @@ _SECONDS_BETWEEN_WARNINGS = 10.0
 
 
 class BackEnd:
-    """Only `askers`, `readers`, `writers` and the remover call the storage."""
+    """Only the threads of this object call the storage."""
 
     def __init__(self, storage: Storage, timeout: float) -> None:
         self.storage, self.timeout = storage, timeout
         self.askers = Workers("ask", 4)
         self.readers = Workers("prefetch", storage.batches_in_flight)
         self.writers = Workers("backup", storage.batches_in_flight)
+        self.putters = Workers("put", storage.batches_in_flight)
+        """They store the batches of `writers`, which have a whole backup each."""
         self._remover = Workers("remove", 1)
         self._places = threading.BoundedSemaphore(MOST_WAITING_CALLS)
         self._lock = threading.Lock()
@@ -170,7 +172,7 @@ class BackEnd:
                 job.cancel()
         idle = [
             workers.close(0.1 if self.stuck() else self.timeout + 1)
-            for workers in (self.askers, self.readers, self.writers, self._remover)
+            for workers in (self.askers, self.readers, self.writers, self.putters, self._remover)
         ]
         if all(idle) and self._quarantined:
             # Closing the back end is the last way to end its I/O, and that may hang too.

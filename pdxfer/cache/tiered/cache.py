@@ -41,6 +41,9 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 PREFETCH_POLICIES = ("best_effort", "wait_complete", "timeout")
+EVICTION_POLICIES = ("adaptive", "lru")
+# A mark is tiny, and must outlast the states that it leads to, which are not evicted by age alone.
+_MARKS_FOR_EACH_PREFIX = 8
 # Threads start only as they are needed. The last few are never taken by a wait for storage.
 _MOST_THREADS = MOST_WAITING_CALLS + 64
 # While events are taken, this many stored pages of each kind are checked each second.
@@ -87,6 +90,7 @@ class TieredCache:
         weights: str | None = None,
         group: Group = None,
         timeout: float = 30,
+        eviction: str = "adaptive",
         full_share: float | None = None,
         adopt: bool = False,
         events: bool = False,
@@ -99,6 +103,7 @@ class TieredCache:
         self._prefetch_policy = choice("prefetch_policy", prefetch_policy, PREFETCH_POLICIES)
         self._prefetch_timeout = _base_and_rate(prefetch_timeout)
         write_policy = choice("write_policy", write_policy, WRITE_POLICIES)
+        eviction = choice("eviction", eviction, EVICTION_POLICIES)
         batch_pages = whole_number("batch_pages", batch_pages, 1)
         threshold = whole_number("prefetch_threshold", prefetch_threshold, 0)
         adopt, self._has_events = flag("adopt", adopt), flag("events", events)
@@ -117,7 +122,7 @@ class TieredCache:
         layouts = [kind.layout for kind in kinds if kind.rule != "mark"]
         counts = count_pages(pool, layouts, host_bytes, ratio, full_share)
         # A prefix that needs a mark has a page of its own in every other section.
-        counts += [min(counts)] * (len(kinds) - len(layouts))
+        counts += [_MARKS_FOR_EACH_PREFIX * min(counts)] * (len(kinds) - len(layouts))
         budget = budget or usual_budget(pool)
 
         with contextlib.ExitStack() as resources:
@@ -164,6 +169,7 @@ class TieredCache:
             sections,
             back_end,
             write_policy=write_policy,
+            learns=eviction == "adaptive",
             batch_pages=batch_pages,
             threshold=threshold,
             group=group,

@@ -71,12 +71,14 @@ class Controller:
         back_end: BackEnd | None,
         *,
         write_policy: str,
+        learns: bool,
         batch_pages: int,
         threshold: int,
         group: Group,
     ) -> None:
         self.sections, self.back_end = sections, back_end
         self._policy, self._batch_pages, self._group = write_policy, batch_pages, group
+        self._learns = learns
         self._threshold = max(threshold, 1)
         self._page_tokens = sections[0].kind.layout.page_tokens
         self.has_tails = sections[-1].kind.rule == "mark"
@@ -160,6 +162,8 @@ class Controller:
         ]
         self._copy_out(request, to, hit, pages)
         uses = [one.index.use(some) for one, some in zip(self.sections, pages, strict=True)]
+        for section, some in zip(self.sections, pages, strict=True):
+            self._learn(section, some, is_load=True)
         self._count_hit(uses, hit, query.limit, cached)
         if self._policy == "write_through_selective":
             for section, some, earlier_uses in zip(self.sections, pages, uses, strict=True):
@@ -224,6 +228,7 @@ class Controller:
             with query.request.copying():
                 section.host.copy_in(pages, blocks.rows(kind, end, batch), blocks.after)
             lease.publish(count, uses=1)
+        self._learn(section, lease.pages, is_load=False)
         self._back_up(section, lease.pages, np.pad(uses, (0, len(lease) - known)))
         if section is self.sections[0] and len(lease) > known:
             last = kind.tokens_in(numbers[len(lease) - 1], end)
@@ -349,6 +354,11 @@ class Controller:
                 end,
             )
         return fits
+
+    def _learn(self, section: Section, pages: Ids, *, is_load: bool) -> None:
+        """Tells the eviction policy of a use. Marks are plentiful, and simply age out."""
+        if self._learns and section.kind.rule != "mark":
+            section.index.learn(pages, is_load)
 
     def _back_up(self, section: Section, pages: Ids, earlier_uses: Ids) -> None:
         due_at = WRITE_POLICIES[self._policy]

@@ -33,7 +33,7 @@ from pdxfer.cache.workers import poll
 from pdxfer.errors import InvalidArgument, OutOfMemory, Overloaded, SpecMismatch, Timeout
 
 # Changes with the file's layout, or the index's.
-_VERSION = 3
+_VERSION = 4
 _HUGE_PAGE = 2 << 20
 _HEADER_BYTES = 64 * ALIGNMENT
 # A lock on byte n says that member n is alive. A process locks the next byte while it joins or

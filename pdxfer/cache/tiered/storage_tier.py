@@ -5,8 +5,9 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
+from functools import partial
 
 from pdxfer._index import PrefixIndex
 from pdxfer.cache.host.pages import HostPages
@@ -251,9 +252,18 @@ class StorageTier:
             keys = keys[: len(lease)]
             # Before too, or the new pages could evict the ones that they extend.
             self._touch(keys)
-            for at in range(0, len(keys), self._batch_pages):
-                batch = slice(at, at + self._batch_pages)
-                self._put(keys[batch], lease.pages[batch])
+            puts: deque[Future[None]] = deque()
+            try:
+                for at in range(0, len(keys), self._batch_pages):
+                    if len(puts) > self._storage.batches_in_flight:
+                        puts.popleft().result()
+                    batch = slice(at, at + self._batch_pages)
+                    put = partial(self._put, keys[batch], lease.pages[batch])
+                    puts.append(self._back_end.putters.submit(put))
+            finally:
+                wait(puts)  # The lease must outlast them.
+            for last in puts:
+                last.result()
             self._touch(keys)
 
     def _put(self, keys: Sequence[bytes], pages: Ids) -> None:
