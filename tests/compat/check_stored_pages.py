@@ -45,3 +45,11 @@ def test_what_sets_prompts_apart_means_the_same(programs, tmp_path, identity):
     writer.save(tmp_path, TOKENS, **identity)
     assert reader.load(tmp_path, TOKENS) == [0]
     assert reader.load(tmp_path, TOKENS, **identity) == [TOKENS]
+
+
+def test_pages_without_settings_are_misses_until_they_are_adopted(programs, tmp_path):
+    writer, reader = programs
+    fields = {"settings": {"rope_theta": 10000}}
+    writer.save(tmp_path, TOKENS)
+    assert reader.load(tmp_path, TOKENS, fields=fields) == [0]
+    assert reader.load(tmp_path, TOKENS, fields=fields, adopt=True) == [TOKENS]

@@ -2,6 +2,7 @@
 
 import random
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -254,3 +255,25 @@ def test_layers_land_one_by_one():
 def test_a_bare_host_pool_refuses_states():
     with pytest.raises(pdxfer.Unsupported, match="Use a TieredCache"):
         pdxfer.HostPool(KVPool(RECURRENT, 4))
+
+
+@pytest.mark.parametrize("policy", ["write_through", "write_back"])
+def test_caches_that_crowd_one_small_pool_give_right_bytes_and_leak_no_page(policy, tmp_path):
+    options = {"shared": str(tmp_path / "kv"), "ratio": 0.2, "batch_pages": 2}
+
+    def converse(worker):
+        draw, hits = random.Random(worker), 0
+        with hybrid_cache(EVERY_KIND, tmp_path / "store", write_policy=policy, **options) as cache:
+            for _ in range(25):
+                seed = draw.randrange(4)
+                save_at(cache, draw.randrange(1, 60), seed)
+                cache.prefetch(prompt(60, draw.randrange(4))).cancel()
+                hits += load_from(cache, prompt(draw.randrange(70), seed), seed)
+            assert cache.stats()["storage_errors"] == 0
+        return hits
+
+    with hybrid_cache(EVERY_KIND, **options) as watcher, ThreadPoolExecutor(3) as threads:
+        assert all(threads.map(converse, range(3)))
+        stats = watcher.stats()
+    assert stats["evicted_pages"] > 0
+    assert stats["held_pages"] == 0
