@@ -40,8 +40,8 @@ class Store:
     def touch(self, shares: _Shares, keys: Sequence[bytes], /) -> None: ...
     def verify(self, fingerprint: str, suffix: str, key: bytes, version_1: bool, /) -> str | None:
         """What is wrong with a page, if anything."""
-    def clear(self, fingerprint: str, /) -> None:
-        """Removes the segments of a fingerprint, or all of them if it is empty."""
+    def clear(self, fingerprint: str, /) -> int:
+        """Removes the segments of a fingerprint, or all if it is empty. Counts their pages."""
     def bytes_by_fingerprint(self) -> dict[str, int]: ...
     def take_warnings(self) -> list[bytes]: ...
     def has_new_folder(self) -> bool:

@@ -144,8 +144,10 @@ bool move_file(const std::string& from, const std::string& to) {
   return moved;
 }
 
-void remove_file(const std::string& path) {
-  if (std::remove(path.c_str()) && !is_absent()) fail(path);
+bool remove_file(const std::string& path) {
+  if (!std::remove(path.c_str())) return true;
+  if (!is_absent()) fail(path);
+  return false;
 }
 
 std::string hex(std::string_view bytes) {

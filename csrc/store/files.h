@@ -66,8 +66,8 @@ bool with_folders(const std::string& path, const std::function<bool()>& step);
 File create_file(const std::string& path, int flags);
 // Says whether `from` was still there. Of several processes that try, only one succeeds.
 bool move_file(const std::string& from, const std::string& to);
-// It is no error if the file has gone already.
-void remove_file(const std::string& path);
+// Says whether the file was still there.
+bool remove_file(const std::string& path);
 
 std::string hex(std::string_view bytes);
 // Sixteen digits, so that names sort as their numbers do.

@@ -137,9 +137,10 @@ std::string Segments::enqueue(Entry entry, uint64_t used_at) {
   return queue_path(entry);
 }
 
-void Segments::destroy(const Entry& entry) {
-  remove_names(entry);
+size_t Segments::destroy(const Entry& entry) {
+  const size_t pages = remove_names(entry);
   remove_files(entry);
+  return pages;
 }
 
 // The table goes last, so that whoever sweeps up after a kill can still find the rest.
@@ -152,34 +153,36 @@ void Segments::remove_files(const Entry& entry) {
   tally.save();
 }
 
-void Segments::remove_names(const Entry& entry) {
+size_t Segments::remove_names(const Entry& entry) {
   const File file(writing_path(entry), O_RDONLY);
-  if (!file && is_absent()) return;
+  if (!file && is_absent()) return 0;
   try {
     if (entry.is_version_1()) {
       const auto name = Version1Header::decode(file.read_start(kDiskBlock)).name;
-      if (is_plain_name(name) && name.ends_with(".page")) remove_file(page_path(name));
-      return;
+      return is_plain_name(name) && name.ends_with(".page") && remove_file(page_path(name));
     }
     const Table table = Table::read(file);
     const struct stat own = file.status();
     const bool has_every_name = own.st_nlink == table.keys.size() + 1;
+    size_t removed = 0;
     for (const auto& key : table.keys) {
       const std::string name = table.shelf.name(key);
-      has_every_name ? remove_file(page_path(name)) : remove_name(name, table.segment);
+      removed += has_every_name ? remove_file(page_path(name)) : remove_name(name, table.segment);
     }
+    return removed;
   } catch (const Damaged&) {
     // Its writer died before it gave any names, or else they are removed as lookups meet them.
+    return 0;
   }
 }
 
-void Segments::remove_name(const std::string& name, const std::string& segment) {
+bool Segments::remove_name(const std::string& name, const std::string& segment) {
   const File file(page_path(name), O_RDONLY);
   try {
-    if (!file || Table::read(file).segment != segment) return;
+    if (!file || Table::read(file).segment != segment) return false;
   } catch (const Damaged&) {
   }
-  remove_file(file.path());
+  return remove_file(file.path());
 }
 
 // Moves an entry to `writing`, unless another process is faster.
@@ -245,15 +248,17 @@ void Segments::walk_queue(const std::function<bool(const std::set<Entry>&)>& vis
   }
 }
 
-void Segments::clear(const std::string& fingerprint) {
+size_t Segments::clear(const std::string& fingerprint) {
+  size_t pages = 0;
   walk_queue([&](const std::set<Entry>& entries) {
     for (const Entry& entry : entries) {
       if (fingerprint.empty() || entry.fingerprint == fingerprint) {
-        if (const auto claimed = claim(queue_path(entry), entry)) destroy(*claimed);
+        if (const auto claimed = claim(queue_path(entry), entry)) pages += destroy(*claimed);
       }
     }
     return true;
   });
+  return pages;
 }
 
 std::map<std::string, uint64_t> Segments::bytes_by_fingerprint() {

@@ -54,13 +54,13 @@ class Segments {
   Entry begin(const Table& table, uint64_t created_at);
   // Moves a segment from `writing` to the queue. Returns its new path.
   std::string enqueue(Entry entry, uint64_t used_at);
-  // Removes a segment that is in `writing`, with its pages' names.
-  void destroy(const Entry& entry);
+  // Removes a segment that is in `writing`, with its pages' names. Returns how many those were.
+  size_t destroy(const Entry& entry);
   // Removes a page's name, unless the page has been written anew in another segment.
-  void remove_name(const std::string& name, const std::string& segment);
+  bool remove_name(const std::string& name, const std::string& segment);
 
-  // Removes the segments of one fingerprint, or of all if it is empty.
-  void clear(const std::string& fingerprint);
+  // Removes the segments of one fingerprint, or of all if it is empty. Counts their pages.
+  size_t clear(const std::string& fingerprint);
   std::map<std::string, uint64_t> bytes_by_fingerprint();
 
   // The work that takes longer in a larger store, which is for a thread of its own.
@@ -76,7 +76,7 @@ class Segments {
   // Visits the queue's innermost folders, oldest first, while `visit` returns true.
   void walk_queue(const std::function<bool(const std::set<Entry>&)>& visit);
   std::optional<Entry> claim(const std::string& path, Entry entry);
-  void remove_names(const Entry& entry);
+  size_t remove_names(const Entry& entry);
   void remove_files(const Entry& entry);
   void recount();
   void enqueue_version_1_pages();

@@ -145,7 +145,7 @@ void bind_store(nb::module_& module) {
           "settle", [](Store& store) { return store.readers.settle() && store.writers.settle(); },
           Unlocked())
       .def(
-          "clear", [](Store& store, const std::string& only) { store.segments.clear(only); },
+          "clear", [](Store& store, const std::string& only) { return store.segments.clear(only); },
           Unlocked())
       .def(
           "bytes_by_fingerprint",

@@ -26,11 +26,10 @@ _BUILT_IN = {"file": "FileStorage", "hf3fs": "Hf3fsStorage", "mooncake": "Moonca
 def open_storage(url: str | PathLike[str]) -> Storage:
     """The back end for a URL's scheme. A plain path means `file://`."""
     parsed = StorageUrl(url)
-    plugins = entry_points(group="pdxfer.storage")
     if parsed.scheme in _BUILT_IN:
         module = importlib.import_module(f"{__name__}.{parsed.scheme}")
         backend = getattr(module, _BUILT_IN[parsed.scheme])
-    elif parsed.scheme in plugins.names:
+    elif parsed.scheme in (plugins := entry_points(group="pdxfer.storage")).names:
         try:
             backend = plugins[parsed.scheme].load()
         except (ImportError, AttributeError) as error:

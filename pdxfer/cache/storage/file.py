@@ -107,10 +107,12 @@ class FileStorage(Storage):
             if form is None:
                 self._folder.check_exists()
             fingerprint = form.fingerprint if form else None
-            # Names first: without them the pages are misses, even if the rest is cut short.
-            removed = self._folder.remove_names(fingerprint)
-            self._store.clear(fingerprint or "")
-            return removed
+            try:
+                removed = self._store.clear(fingerprint or "")
+            finally:
+                # Version 1 pages may be left, and those of writers that are running or have died.
+                others = self._folder.remove_names(fingerprint)
+            return removed + others
 
     def usage(self) -> list[Usage]:
         with self._calling():
