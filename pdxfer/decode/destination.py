@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pdxfer._native import first_outside
-from pdxfer.cache.layout.planner import BlockTables, Ids
-from pdxfer.cache.layout.tables import places_used
+from pdxfer.cache.layout.planner import BlockTables, Ids, check_in_pool
+from pdxfer.cache.layout.tables import PLACEHOLDER, places_used
 from pdxfer.cache.pool import KVPool, PoolMemory, memory_of
 from pdxfer.checks import whole_number
 from pdxfer.errors import InvalidBlocks
@@ -96,13 +96,19 @@ class Destination:
                 memory.blocks.arrived_states[name][block] = self.tokens
 
     def _check_prefix(self, memory: PoolMemory) -> None:
-        """A block of the cached prefix that is named a second time would be overwritten."""
-        memory.blocks.check_apart(
-            {
-                name: table.used_ids(self.ids[name], memory.table_blocks[name], self.tokens)
-                for name, table in memory.tables.items()
-            }
-        )
+        """A block of the cached prefix that is named a second time would be overwritten.
+
+        An engine that does not say where its prefix is gives placeholders for it.
+        """
+        named: dict[str, Ids] = {}
+        for name, table in memory.tables.items():
+            used = table.positions(self.tokens)
+            ids = self.ids[name][used.start : used.stop]
+            if len(ids) < len(used):
+                raise table.too_few_ids(self.tokens, used.stop, len(self.ids[name]))
+            named[name] = ids[ids != PLACEHOLDER]
+            check_in_pool(named[name], memory.table_blocks[name])
+        memory.blocks.check_apart(named)
 
     def _drop_padding(self, memory: PoolMemory) -> None:
         """Keeps ids beyond the request's only if they can all be blocks, for the tokens to come."""

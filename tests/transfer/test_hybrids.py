@@ -107,6 +107,13 @@ async def test_a_state_without_its_block_is_refused_with_advice():
         await out.abort()
 
 
+async def test_the_blocks_of_a_cached_prefix_need_no_ids():
+    async with pair(SMALL, SMALL) as (_, decode):
+        with pytest.raises(pdxfer.InvalidBlocks, match="-1"):
+            decode.expect("r", [-1, -1, 2], TOKENS, cached_tokens=20)
+        assert decode.expect("r", [-1, -1, 2], TOKENS, cached_tokens=32).block_ids == [-1, -1, 2]
+
+
 async def test_a_block_of_an_overlaid_memory_serves_one_table_at_a_time():
     spec = hybrid(
         *SMALL.layer(0).tensors, full=TableSpec(memory="m"), state=TableSpec("state", memory="m")

@@ -1,6 +1,6 @@
 """SGLang's storage back end and transfer back end. docs/sglang.md says how to load them.
 
-Every SGLang process imports this package for its plugin, so nothing is imported before its use.
+A server may use either without the other, so neither is imported before its use.
 """
 
 from typing import TYPE_CHECKING

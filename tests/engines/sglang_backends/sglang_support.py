@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from cache_support import eventually
 from sglang.srt.runtime_context import get_context
+from sglang_servers import free_port
 
 LLAMA = {
     "architectures": ["LlamaForCausalLM"],
@@ -37,11 +38,6 @@ def server_args(model, **flags):
     return get_context().override_server_args(model_path=model, device="cpu", **flags)
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
 def answers(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
@@ -49,7 +45,7 @@ def answers(port):
 
 def skip_unless_isolated(what):
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
-        pytest.skip(f"{what} listens on every interface, so it runs only in make sglang-test")
+        pytest.skip(f"{what} listens on every interface, so it runs only under make/sglang.mk")
 
 
 @contextlib.contextmanager

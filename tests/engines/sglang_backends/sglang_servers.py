@@ -1,0 +1,164 @@
+"""Starts real SGLang servers and SGLang's router on a CPU, and talks to them."""
+
+import contextlib
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import requests
+from prometheus_client.parser import text_string_to_metric_families
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PATIENCE = 900
+ENVIRONMENT = {
+    "SGLANG_USE_CPU_ENGINE": "1",
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",
+    "PDXFER_KEY": "the-key-of-these-checks",
+    # A server that finds a page missing while it is idle then exits.
+    "SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": "1",
+}
+# In float32 the order of additions, which differs with the batch, is too slight to change a token.
+FLAGS = {
+    "device": "cpu",
+    "attention-backend": "torch_native",
+    "dtype": "float32",
+    "max-total-tokens": 4096,
+    "context-length": 2304,
+    "max-running-requests": 4,
+    "page-size": 4,
+    "chunked-prefill-size": 64,
+    "enable-metrics": True,
+    "skip-server-warmup": True,
+}
+THREADS = ThreadPoolExecutor(32)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def until(condition, what):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, f"still waiting for {what}"
+        time.sleep(0.1)
+
+
+def prompt(tokens, seed):
+    """Token ids of words in random order, whose continuation depends on all of them."""
+    return random.Random(seed).choices(range(1000, 20000), k=tokens)
+
+
+def body(tokens, new_tokens=8, **fields):
+    sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
+    return {"input_ids": tokens, "sampling_params": sampling, **fields}
+
+
+class Process(contextlib.AbstractContextManager):
+    """`arguments` follow `python`. It starts without waiting."""
+
+    def __init__(self, log, arguments, environment=()):
+        self.port, self.log = free_port(), log
+        self.url = f"http://127.0.0.1:{self.port}"
+        self._command = [sys.executable, *arguments, "--host=127.0.0.1", f"--port={self.port}"]
+        self._environment = os.environ | ENVIRONMENT | dict(environment)
+        self.start()
+
+    def start(self):
+        with self.log.open("a") as log:
+            self._process = subprocess.Popen(
+                self._command, env=self._environment, stdout=log, stderr=log, process_group=0
+            )
+
+    def ready(self, path="/health"):
+        def answers():
+            assert self._process.poll() is None, self.log.read_text()[-6000:]
+            with contextlib.suppress(requests.ConnectionError):
+                return self.get(path).ok
+
+        until(answers, self.log)
+        return self
+
+    def kill(self):
+        if self._process.returncode is None:
+            os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+
+    def __exit__(self, *_):
+        self.kill()
+
+    def get(self, path):
+        return requests.get(self.url + path, timeout=PATIENCE)
+
+    def post(self, path, fields):
+        return requests.post(self.url + path, json=fields, timeout=PATIENCE)
+
+    def generate(self, fields):
+        reply = self.post("/generate", fields)
+        assert reply.ok, reply.text
+        return reply.json()
+
+
+class Server(Process):
+    def __init__(self, log, mode=None, backend="pdxfer", model=MODEL, environment=(), **flags):
+        self.bootstrap_port = free_port()
+        given = FLAGS | {"model-path": model}
+        if mode:
+            given["disaggregation-mode"], given["disaggregation-transfer-backend"] = mode, backend
+        if mode == "prefill":
+            given["disaggregation-bootstrap-port"] = self.bootstrap_port
+        if mode == "decode":  # The default pins its memory with CUDA.
+            given["disaggregation-decode-retraction-backup"] = "cpu_tensor"
+        given |= {name.replace("_", "-"): value for name, value in flags.items()}
+        options = [f"--{k}" if v is True else f"--{k}={v}" for k, v in given.items()]
+        super().__init__(log, ["-m", "sglang.launch_server", *options], environment)
+
+    def metric(self, name, **labels):
+        return sum(
+            sample.value
+            for family in text_string_to_metric_families(self.get("/metrics").text)
+            for sample in family.samples
+            if sample.name == f"sglang:{name}" and labels.items() <= sample.labels.items()
+        )
+
+    def chunks_computed(self):
+        return self.log.read_text().count("Prefill batch")
+
+    def check_that_no_page_is_held(self):
+        """SGLang empties its cache only when no request is left in any queue."""
+        until(lambda: self.metric("pdxfer_requests_in_flight") == 0, f"the transfers of {self.log}")
+        until(lambda: self.get("/v1/loads").json()["loads"][0]["num_used_tokens"] == 0, self.log)
+        until(lambda: self.post("/flush_cache", {}).ok, f"{self.log} to be idle")
+        assert self.metric("pdxfer_quarantined_blocks") == 0
+        self.ready()
+
+
+def router(log, prefill, decode):
+    servers = ["--prefill", prefill.url, str(prefill.bootstrap_port), "--decode", decode.url]
+    ports = [f"--prometheus-port={free_port()}", "--prometheus-host=127.0.0.1"]
+    program = ["-m", "sglang_router.launch_router", "--pd-disaggregation"]
+    return Process(log, [*program, *servers, *ports]).ready("/readiness")
+
+
+def post_to_both(prefill, decode, fields):
+    """Does what a router does. Returns the futures of prefill's and decode's replies."""
+    meeting = {
+        "bootstrap_host": "127.0.0.1",
+        "bootstrap_port": prefill.bootstrap_port,
+        "bootstrap_room": random.SystemRandom().randrange(1, 1 << 63),
+    }
+    return [THREADS.submit(one.post, "/generate", meeting | fields) for one in (prefill, decode)]
+
+
+def generate_on_both(prefill, decode, fields):
+    replies = [future.result() for future in post_to_both(prefill, decode, fields)]
+    assert all(reply.ok for reply in replies), [reply.text for reply in replies]
+    return replies[1].json()
