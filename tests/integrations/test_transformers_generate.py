@@ -12,6 +12,7 @@ from small_models import model_of, shrunk_config, small_model
 from transformers_support import (
     KINDS,
     assert_same_answer,
+    check_compiled,
     generate,
     left_padded,
     model_with,
@@ -22,7 +23,7 @@ from transformers_support import (
 )
 
 import pdxfer
-from pdxfer.integrations.transformers import ResumedCache, SendingCache, spec_of
+from pdxfer.integrations.transformers import ResumedCache, SendingCache
 
 pytestmark = pytest.mark.usefixtures("one_torch_thread")
 
@@ -130,20 +131,8 @@ def test_blocks_are_written_when_phi3_starts_again_with_its_long_rope(tokens):
     assert_same_answer(found, (expected, logits[8:]))
 
 
-@pytest.mark.parametrize(("name", "how"), [("llama", "the model"), ("mamba", "its forward")])
-def test_a_compiled_model_stores_and_resumes(name, how):
-    plain, prompt = model_of(shrunk_config(name, num_hidden_layers=2)), prompt_of(9)
-    expected, model = plain(prompt).logits[0, -1], copy.deepcopy(plain)
-    if how == "the model":
-        model = torch.compile(model, backend="eager")
-    else:
-        model.forward = torch.compile(model.forward, backend="eager")
-    assert spec_of(model) == spec_of(plain)
-    pool = pool_for(model)
-    with torch.no_grad():
-        model(prompt[:, :8], **ResumedCache(model, pool, [0, 1], 0, store=True).kwargs)
-    logits = plain(prompt[:, 8:], **ResumedCache(model, pool, [0, 1], 8).kwargs).logits
-    torch.testing.assert_close(logits[0, -1], expected, atol=1e-4, rtol=1e-4)
+def test_a_compiled_model_stores_and_resumes():
+    check_compiled("llama", "the model")
 
 
 @pytest.mark.parametrize("kind", ["window", "linear"])

@@ -1,6 +1,7 @@
 """What the tests of the transformers adapter share."""
 
 import contextlib
+import copy
 import functools
 
 import torch
@@ -111,3 +112,19 @@ async def check_resumes(model, prompt, **options):
     assert answer.tolist() == expected.tolist()
     assert torch.equal(logits, expected_logits[1:])
     return incoming
+
+
+def check_compiled(name, how):
+    """Compiles "the model" or "its forward", stores a prompt with it, and resumes from that."""
+    plain, prompt = model_of(shrunk_config(name, num_hidden_layers=2)), prompt_of(9)
+    expected, model = plain(prompt).logits[0, -1], copy.deepcopy(plain)
+    if how == "the model":
+        model = torch.compile(model, backend="eager")
+    else:
+        model.forward = torch.compile(model.forward, backend="eager")
+    assert spec_of(model) == spec_of(plain)
+    pool = pool_for(model)
+    with torch.no_grad():
+        model(prompt[:, :8], **ResumedCache(model, pool, [0, 1], 0, store=True).kwargs)
+    logits = plain(prompt[:, 8:], **ResumedCache(model, pool, [0, 1], 8).kwargs).logits
+    torch.testing.assert_close(logits[0, -1], expected, atol=1e-4, rtol=1e-4)
