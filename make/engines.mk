@@ -2,6 +2,7 @@
 ENGINES := .venv-engines
 SERVING := .venv-vllm
 VISION := build/torchvision
+PROMTOOL := build/prometheus/usr/bin/promtool
 PURELIB := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 # vLLM's servers open ports on every interface, so they get a network that has only loopback.
 ISOLATED := HF_HUB_OFFLINE=1 \
@@ -18,11 +19,13 @@ endef
 # vLLM is thousands of modules, which would otherwise be compiled again by each process.
 engines-test vllm-check vllm-wait: export PYTHONDONTWRITEBYTECODE =
 
+engines-test vllm-check: export PATH := $(PATH):$(abspath $(dir $(PROMTOOL)))
+
 engines-test: build $(ENGINES)/.installed
 	$(MAKE) sglang-test
 	$(ENGINES)/bin/python -m pytest tests/engines/test_vllm*.py $(ARGS)
 
-vllm-check: build $(SERVING)/.installed $(VISION)/.installed
+vllm-check: build $(SERVING)/.installed $(VISION)/.installed $(PROMTOOL)
 	$(ISOLATED) $(SERVING)/bin/python -m pytest tests/engines/test_vllm*.py \
 		tests/engines/check_vllm*.py $(ARGS)
 	$(MAKE) vllm-wait ARGS=
@@ -54,3 +57,9 @@ $(VISION)/.installed: | $(VENV)/.installed
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VISION) torchvision==0.28.0
 	: > $(VISION)/torchvision/_meta_registrations.py
 	touch $@
+
+# Debian's package is only unpacked, as installing it would start a server. Elsewhere this fails,
+# and the alert rules' tests use a promtool on the PATH or are skipped.
+$(PROMTOOL):
+	mkdir -p build/prometheus
+	-cd build/prometheus && apt-get download -qq prometheus && dpkg -x prometheus_*.deb .

@@ -34,7 +34,8 @@ FAMILIES = {
     "free_blocks": Family("gauge", ("role",), "Blocks that the pool could allocate."),
     "quarantined_blocks": Family("gauge", ("role",), "Blocks that a failed writer may touch."),
     "cache_hit_tokens": Family("counter", ("tier",), "Tokens loaded from the cache."),
-    "cache_missed_tokens": Family("counter", (), "Tokens that a load did not find."),
+    "cache_missed_tokens": Family("counter", (), "Tokens that the cache did not have."),
+    "cache_lookups": Family("counter", ("result",), "Lookups that found a prefix, or nothing."),
     "cache_saved_tokens": Family("counter", (), "Tokens copied to the host pool."),
     "cache_pages": Family("gauge", ("state",), "Pages of the host pool."),
     "cache_page_events": Family("counter", ("event",), "Pages evicted, stored, fetched or lost."),
@@ -68,6 +69,8 @@ def _of_cache(cache: TieredCache) -> Iterator[Reading]:
         yield Reading("cache_hit_tokens", (tier,), stats[f"{tier}_hit_tokens"])
     for name in ("missed_tokens", "saved_tokens", "storage_errors"):
         yield Reading(f"cache_{name}", (), stats[name])
+    yield Reading("cache_lookups", ("hit",), stats["lookups"] - stats["missed_lookups"])
+    yield Reading("cache_lookups", ("miss",), stats["missed_lookups"])
     for state in ("free", "cached", "held"):
         yield Reading("cache_pages", (state,), stats[f"{state}_pages"])
     for event in ("evicted", "backed_up", "lost", "fetched", "unreadable"):

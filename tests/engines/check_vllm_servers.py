@@ -3,12 +3,16 @@
 The tests share the servers, and the last ones kill them.
 """
 
+import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
 import pytest
 import requests
+import zmq
 from servers import MODEL, free_port, pdxfer_config, prompt, proxy, router, until, vllm
+from vllm.distributed.kv_events import BlockStored, KVEventBatch
 
 pytestmark = pytest.mark.timeout(3600)
 
@@ -35,11 +39,17 @@ def logs(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def pair(logs):
-    cache = {"host_bytes": "256MiB", "storage": f"file://{logs}/store"}
+    cache = {"host_bytes": "256MiB", "storage": f"file://{logs}/store", "events": True}
+    events = {
+        "enable_kv_cache_events": True,
+        "publisher": "zmq",
+        "endpoint": f"ipc://{logs}/events",
+    }
+    publish = f"--kv-events-config={json.dumps(events)}"
     for_routers = {"push": True, "listen": f"127.0.0.1:{free_port()}"}
     config = pdxfer_config("kv_producer", cache=cache, bootstrap_port=BOOTSTRAP_PORT, **for_routers)
     with (
-        vllm(logs / "prefill", config, CHUNKS) as prefill,
+        vllm(logs / "prefill", config, CHUNKS, publish) as prefill,
         vllm(logs / "decode", pdxfer_config("kv_consumer")) as decode,
     ):
         yield prefill, decode
@@ -129,6 +139,25 @@ def test_vllm_routers_mooncake_mode(logs, expected, pair):
     assert decode.computed_tokens() == computed
 
 
+def test_events_name_cached_blocks_as_vllms_own_do(logs, pair):
+    stored = {"GPU": set(), "CPU": set(), "STORAGE": set()}
+    with zmq.Context() as context, context.socket(zmq.SUB) as feed:
+        feed.connect(f"ipc://{logs}/events")
+        feed.subscribe(b"")
+        seeds = itertools.count(100)
+        while not feed.poll(1000):  # A new subscriber misses what comes before it is known.
+            pair[0].complete(prompt(BLOCK + 1, next(seeds)), max_tokens=1)
+        pair[0].complete(tokens := prompt(2 * BLOCK + 1, 7), max_tokens=1)
+        while len(stored["STORAGE"]) < 2:
+            assert feed.poll(60_000), stored
+            for event in msgspec.msgpack.decode(
+                feed.recv_multipart()[-1], type=KVEventBatch
+            ).events:
+                if isinstance(event, BlockStored) and event.token_ids[0] in tokens[::BLOCK]:
+                    stored[event.medium].update(event.block_hashes)
+    assert stored["GPU"] == stored["CPU"] == stored["STORAGE"]
+
+
 @pytest.mark.parametrize("addresses", [None, "x", [7], ["no address"]])
 def test_bad_parameters_fail_one_request(expected, pair, front, addresses):
     params = {"do_remote_prefill": True, "transfer_id": "t", "remote_addresses": addresses}
@@ -141,9 +170,7 @@ def test_a_killed_prefill_leaks_nothing_and_restarts_with_its_stored_cache(
 ):
     prefill, decode = pair
     assert front.complete(PROMPTS["stored"]) == expected["stored"]
-    prefill.wait_until_no_block_is_held()  # so it is saved, and counted
-    pages = prefill.metric("pdxfer_cache_saved_tokens_total") // BLOCK
-    until(lambda: len(list(logs.rglob("*.page"))) == pages, "the backups")
+    prefill.wait_until_all_is_stored()
     decode.wait_until_no_block_is_held()
     with ThreadPoolExecutor() as threads:
         doomed = threads.submit(front.post, prompt(2000, 4))

@@ -11,9 +11,18 @@ import torch
 from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
-HEADS, WIDTH, WINDOW = 4, 64, 24
+HEADS, WIDTH, WINDOW, CHUNK, RATIO = 4, 64, 24, 32, 4
 STATE_GROUPS, STATE_WIDTH, HISTORY = 2, 8, 3
 IS_032 = hasattr(kv, "FullAttentionSpec")
+# By kind of attention, vLLM's name for it and its parameters.
+_RULES = {
+    "full": ("FullAttention", {}),
+    "shared": ("FullAttention", {}),
+    "compressed": ("FullAttention", {}),
+    "window": ("SlidingWindow", {"sliding_window": WINDOW}),
+    "chunked": ("ChunkedLocalAttention", {"attention_chunk_size": CHUNK}),
+    "ring": ("CircularBuffer", {}),
+}
 
 
 def own_part(count, rank, tp):
@@ -36,35 +45,54 @@ def attention(total_heads=None, **fields):
 
 
 class Attention:
-    def __init__(self, number, rank, tp, block, window=None):
+    """`kind` is a key of _RULES."""
+
+    def __init__(self, number, rank, tp, block, kind):
         self.name = f"model.layers.{number}.self_attn.attn"
         self.heads = own_part(HEADS, rank, tp)
         self.page_bytes = len(self.heads) * block * WIDTH * 4
-        self._number, self._block, self._window = number, block, window
+        self._number, self._block, self._kind = number, block, kind
+        self._ratio = RATIO if kind == "compressed" else 1
 
     def group(self, names):
         shape = {"block_size": self._block, "num_kv_heads": len(self.heads)}
-        shape |= {"head_size": WIDTH // 2, "dtype": torch.float32}
-        rule = {"sliding_window": self._window} if self._window else {}
+        shape |= {"head_size": WIDTH // 2, "dtype": torch.float32, "tokens_per_state": self._ratio}
+        name, rule = _RULES[self._kind]
         if IS_032:
-            spec = kv.SlidingWindowSpec if rule else kv.FullAttentionSpec
-            return kv.KVCacheGroupSpec(names, spec(**shape, **rule))
-        manager = managers.SlidingWindowManager if rule else managers.FullAttentionManager
-        layer = manager.layer_config(kv.AttentionSpec(**shape), **rule)
+            return kv.KVCacheGroupSpec(names, getattr(kv, f"{name}Spec")(**shape, **rule))
+        layer = getattr(managers, f"{name}Manager").layer_config(kv.AttentionSpec(**shape), **rule)
         return kv.KVCacheGroup.from_layers(dict.fromkeys(names, layer))
 
     def attach(self, memory, kernel_block):
-        self.cache = memory.view(-1, len(self.heads), kernel_block, WIDTH)
+        whole = memory.view(-1, len(self.heads), kernel_block, WIDTH)
+        self.cache = whole[:, :, : kernel_block // self._ratio]
 
     def run(self, prefixes, ids, start):
-        first = max(start - self._window + 1, 0) if self._window else 0
-        tokens, size = torch.arange(first, len(prefixes)), self.cache.size(2)
-        slots = ids[tokens // self._block] * self._block + tokens % self._block
-        blocks, rows, new = slots // size, slots % size, start - first
-        right = (prefixes[first:, None] * 64 + self._number * 16 + self.heads)[..., None]
-        right = (right + torch.arange(WIDTH)).float()
-        self.cache[blocks[new:], :, rows[new:]] = right[new:]
-        assert torch.equal(self.cache[blocks, :, rows], right), f"wrong KV in layer {self._number}"
+        first = {
+            "window": max(start - WINDOW + 1, 0),
+            "chunked": start - start % CHUNK,
+            "ring": start - start % RATIO,
+        }.get(self._kind, 0)
+        # A compressed row is written with the last of its tokens.
+        tokens = torch.arange(first, len(prefixes))[self._ratio - 1 :: self._ratio]
+        self._check(prefixes, ids, tokens[tokens < start])
+        new = tokens[tokens >= start][-self._block if self._kind == "ring" else 0 :]
+        blocks, rows = self._places(ids, new)
+        self.cache[blocks, :, rows] = self._values(prefixes, new)
+
+    def _check(self, prefixes, ids, tokens):
+        blocks, rows = self._places(ids, tokens)
+        is_right = torch.equal(self.cache[blocks, :, rows], self._values(prefixes, tokens))
+        assert is_right, f"wrong KV in layer {self._number}"
+
+    def _places(self, ids, tokens):
+        positions = tokens // self._block * (self._kind != "ring")
+        slots = (ids[positions] * self._block + tokens % self._block) // self._ratio
+        return slots // self.cache.size(2), slots % self.cache.size(2)
+
+    def _values(self, prefixes, tokens):
+        by_head = prefixes[tokens, None] * 64 + self._number * 16 + self.heads
+        return (by_head[..., None] + torch.arange(WIDTH)).float()
 
 
 class Mamba2:

@@ -14,7 +14,7 @@ from collections import Counter
 from unittest import mock
 
 import torch
-from fake_layers import HEADS, IS_032, STATE_GROUPS, WIDTH, WINDOW, Attention, Mamba2
+from fake_layers import HEADS, IS_032, STATE_GROUPS, WIDTH, Attention, Mamba2
 from vllm.config import (
     CacheConfig,
     DeviceConfig,
@@ -87,7 +87,7 @@ def _layers(kinds, rank, tp, block, conv_order):
     return [
         Mamba2(number, rank, tp, block, conv_order)
         if kind == "state"
-        else Attention(number, rank, tp, block, WINDOW if kind == "window" else None)
+        else Attention(number, rank, tp, block, kind)
         for number, kind in enumerate(kinds)
     ]
 
@@ -159,7 +159,7 @@ class Rank:
             kv_connector_worker_meta=connector.build_connector_worker_meta(),
         )
         connector.clear_connector_metadata()
-        return output
+        return pickle.loads(pickle.dumps(output))
 
 
 def _transfer_config(role, policy, extra, beside):
@@ -249,7 +249,7 @@ class Engine:
         init_none_hash(sha256)
         self._aggregator = KVOutputAggregator(tp * pp)
         self.requests, self.replies, self.computed = {}, {}, Counter()
-        self.stats, self.metrics = [], Counter()
+        self.stats, self.metrics, self.hit_sources = [], Counter(), Counter()
         self.after_layer = lambda layer: None
 
     def add(self, name, tokens, params=None, max_tokens=1, **fields):
@@ -303,6 +303,8 @@ class Engine:
                 self.stats.append(sent)
                 totals = type(self.scheduler.connector).build_kv_connector_stats(sent).reduce()
                 self.metrics.update(totals.get("PdxferConnector", totals))
+            if stats and (hits := stats.connector_prefix_cache_stats):
+                self.hit_sources.update(hits.hits_by_source)
             for reply in replies.outputs:
                 if reply.finish_reason is not None:
                     self.replies[reply.request_id] = reply.kv_transfer_params

@@ -112,6 +112,16 @@ class Server(contextlib.AbstractContextManager):
     def computed_tokens(self):
         return self.metric("prompt_tokens_by_source_total", source="local_compute")
 
+    def wait_until_all_is_stored(self):
+        def is_stored():
+            self.post([5, 6], max_tokens=1)  # An idle server's metrics stand still.
+            time.sleep(1)  # A busy one's are read once a second.
+            self.post([5, 6], max_tokens=1)
+            return not self.metric("pdxfer_cache_pages", state="held")
+
+        self.wait_until_no_block_is_held()
+        until(is_stored, f"the backups of {self.log}")
+
     def wait_until_no_block_is_held(self):
         until(lambda: self.metric("kv_cache_usage_perc") == 0, f"the blocks of {self.log}")
 

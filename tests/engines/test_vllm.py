@@ -7,12 +7,13 @@ import time
 
 import pytest
 import vllm
-from fake_layers import HEADS, WIDTH
+from fake_layers import HEADS, IS_032, WIDTH
 from rig import run
 from routing import (
     BLOCK_BYTES,
     DONE,
     ERROR,
+    FOR_DECODE,
     LOADING,
     at_once,
     from_prefill,
@@ -20,11 +21,13 @@ from routing import (
     prefilled,
     prompt,
 )
+from vllm.config import KVTransferConfig
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.sampling_params import SamplingParams
 from vllm.v1.request import Request, RequestStatus
 
 import pdxfer
+from pdxfer.integrations.vllm import PdxferConnector
 from pdxfer.integrations.vllm.params import outgoing_transfer
 
 
@@ -85,6 +88,16 @@ def test_a_preempted_prefill_sends_again(engine, tp):
     run(decode, until=lambda: request.status == LOADING)
     run(prefill, decode)
     assert prefill.requests["r"].num_preemptions
+    assert (request.status, decode.computed["r"]) == (DONE, 1)
+
+
+def test_a_prompt_is_safe_from_a_preemption_after_its_last_chunk(engine):
+    prefill, decode = engine("producer", blocks=12), engine("consumer")
+    prefill.add("older", prompt(15, 1), max_tokens=80)
+    sent = prefill.add("r", prompt(70), {"transfer_id": "t", **FOR_DECODE}, max_tokens=80)
+    run(prefill, until=lambda: sent.num_preemptions)
+    request = decode.add("r", prompt(70), from_prefill(prefill.addresses))
+    run(prefill, decode)
     assert (request.status, decode.computed["r"]) == (DONE, 1)
 
 
@@ -253,79 +266,6 @@ def test_an_address_is_dialled_only_if_allowed(engine, allow, caplog):
     assert "`allow` has only" in caplog.text
 
 
-@pytest.mark.parametrize("tp", [1, 2])
-def test_a_prefix_survives_eviction_and_a_restart(engine, cached, tp):
-    single = cached("both", tp=tp, blocks=22)
-    for name, tokens in (("first", prompt(300)), ("other", prompt(330, 1)), ("again", prompt(300))):
-        single.add(name, tokens)
-        run(single)
-    assert single.computed["again"] == 300 - 288
-    engine.kill(single)
-    restarted = cached("both", tp=tp)
-    restarted.add("salted", prompt(300), cache_salt="another tenant")
-    restarted.add("r", prompt(300))
-    run(restarted)
-    assert restarted.computed == {"salted": 300, "r": 300 - 288}
-    assert restarted.metrics["cache_hit_tokens.storage"] == 288 * tp
-
-
-def test_both_roles_load_what_they_have(engine, cached):
-    prefill, decode = cached("producer"), cached("consumer")
-    turn = at_once(prefill, decode, "turn 1", prompt(280), max_tokens=30)
-    run(prefill, decode)
-    for side in (prefill, decode):
-        engine.kill(side)
-    prefill, decode = cached("producer"), cached("consumer")
-    at_once(prefill, decode, "turn 2", [*turn.all_token_ids, *prompt(20, 1)])
-    run(prefill, decode)
-    assert (prefill.computed["turn 2"], decode.computed["turn 2"]) == (330 - 304, 1)
-    assert moved(decode) == 2 * BLOCK_BYTES
-
-
-def test_blocks_that_were_only_promised_are_not_saved(engine, cached):
-    prefill, decode = engine("producer"), cached("consumer")
-    decode.add("busy", prompt(5, 1), max_tokens=9)
-    run(decode, until=lambda: decode.computed["busy"])
-    decode.add("gone", prompt(100), from_prefill(prefill.addresses))
-    step = decode.scheduler.schedule
-    decode.scheduler.schedule = lambda: (step(), decode.abort("gone"))[0]
-    run(decode)
-    decode.add("r", prompt(100))
-    run(decode)
-    assert decode.computed["r"] == 100
-
-
-@pytest.mark.parametrize("reset_connector", [False, True])
-def test_a_reset_invalidates_the_cache(engine, cached, reset_connector):
-    single = cached("both")
-    for seed in (0, 1):
-        single.add(f"before {seed}", prompt(300, seed))
-    run(single)
-    assert single.scheduler.reset_prefix_cache(reset_connector=reset_connector)
-    single.add("after", prompt(300))
-    run(single)
-    engine.kill(single)
-    restarted = cached("both")
-    restarted.add("after", prompt(300, 1))
-    run(restarted)
-    assert (single.computed["after"], restarted.computed["after"]) == (300, 300)
-
-
-def test_a_hit_that_is_gone_when_the_blocks_come_is_a_miss(engine):
-    single = engine("both", blocks=12, cache={"host_bytes": 12 * BLOCK_BYTES})
-    single.add("first", prompt(100))
-    run(single)
-    hog = single.add("hog", prompt(170, 1), max_tokens=5)
-    run(single, until=lambda: hog.num_output_tokens)
-    request = single.add("r", prompt(100))
-    for _ in range(3):  # it is looked up, and then waits for blocks until the hog is saved
-        single.step()
-        time.sleep(0.2)
-    run(single)
-    assert single.metrics["cache_missed_tokens"] > 0
-    assert (request.status, single.computed["r"]) == (DONE, 100)
-
-
 @pytest.mark.parametrize("seed", range(2))
 def test_random_arrivals_and_aborts_in_tight_pools(engine, seed):
     options = {"blocks": 14, "lease": 0.5, "cache": {"host_bytes": 8 * BLOCK_BYTES}}
@@ -360,6 +300,19 @@ def test_a_bad_setting_is_named(engine, extra):
         engine("both", **extra)
 
 
+@pytest.mark.skipif(IS_032, reason="vLLM 0.32 does not ask how a connector reaches the cache.")
+def test_legacy_ipc_is_asked_for_only_where_a_peer_may_be_on_this_host():
+    def needs_it(**extra):
+        access = PdxferConnector.kv_cache_access(KVTransferConfig(kv_connector_extra_config=extra))
+        return type(access).LEGACY_IPC in access
+
+    assert (needs_it(), needs_it(transport="rdma"), needs_it(transfers=False)) == (
+        True,
+        False,
+        False,
+    )
+
+
 def test_an_unknown_version_warns(engine, monkeypatch, caplog):
     caplog.set_level(logging.WARNING)
     engine("consumer")
@@ -375,14 +328,3 @@ def test_a_layer_is_not_sent_between_micro_batches(engine):
     prefill.after_layer = lambda layer: (decode.step(), time.sleep(0.05))
     run(prefill, decode)
     assert (request.status, decode.computed["r"]) == (DONE, 1)
-
-
-def test_the_cache_works_behind_another_connector(cached):
-    other = {"kv_connector": "Bystander", "kv_connector_module_path": "bystander"}
-    single = cached("both", blocks=22, tp=2, beside=[other], transfers=False)
-    for name, tokens in (("first", prompt(300)), ("other", prompt(330, 1)), ("again", prompt(300))):
-        single.add(name, tokens, {"do_remote_decode": True})
-        run(single)
-    assert single.computed["again"] == 300 - 288
-    assert single.replies["again"]["do_remote_prefill"] == "from the bystander"
-    assert single.metrics["cache_saved_tokens"] > 0

@@ -58,7 +58,7 @@ def test_other_settings_are_refused_by_name_and_miss_the_cache(
         )
         server.add("local", prompt(300))
         run(server)
-        assert transferred.status == ERROR, setting
+        assert (transferred.status, server.computed["local"]) == (ERROR, 300), setting
         assert setting in caplog.text
     same = cached("both", model=write_model(folder))
     same.add("local", prompt(300))

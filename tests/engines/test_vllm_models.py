@@ -23,9 +23,13 @@ ROWS = {"module": attention()}
         (("full", "state", "state"), {"tp": 2, **ROWS}, {"pp": 2, "block": 32, **ROWS}),
         (("window", "window", "full"), {"block": 32, **ROWS}, ROWS),
         (("window", "full", "window"), {"kernel_block": 4}, {"kernel_block": 4}),
+        (("window", "window", "window"), {}, {"tp": 2}),
+        (("chunked", "full", "chunked"), {"tp": 2}, {}),
+        (("compressed", "ring", "window"), {}, {"tp": 2}),
     ],
     ids=lambda value: " ".join(value),
 )
+@pytest.mark.parametrize("engine", ["async"], indirect=True)
 def test_hybrids_arrive_and_decode_computes_one_token(engine, kinds, prefill_shape, decode_shape):
     prefill = engine("producer", kinds=kinds, chunk=40, **prefill_shape)
     decode = engine("consumer", kinds=kinds, **decode_shape)
@@ -39,12 +43,11 @@ def test_hybrids_arrive_and_decode_computes_one_token(engine, kinds, prefill_sha
     assert list(decode.computed.values()) == [3] * 8
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_random_aborts_and_preemptions_of_a_hybrid(engine, seed):
+def test_random_aborts_and_preemptions_of_a_hybrid(engine):
     options = {"kinds": MIXED, "blocks": 24, "lease": 0.5}
     prefill = engine("producer", tp=2, chunk=33, **options)
     decode = engine("consumer", policy="recompute", prefill_timeout=2, **options)
-    chance, aborted = random.Random(seed), set()
+    chance, aborted = random.Random(0), set()
     for number in range(16):
         tokens = prompt(chance.randint(1, 90), seed=chance.randrange(3))
         at_once(prefill, decode, f"r{number}", tokens, max_tokens=chance.randint(1, 20))

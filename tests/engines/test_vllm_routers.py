@@ -11,6 +11,8 @@ from servers import free_port
 
 import pdxfer
 
+pytestmark = pytest.mark.parametrize("engine", ["async"], indirect=True)
+
 
 def pushed(identity, header):
     """Decode's parameters from vllm-router 0.1.17, once a reply has put it in push mode."""

@@ -109,8 +109,11 @@ class Cancel(NamedTuple):
 
 
 class Lookup(NamedTuple):
+    """vLLM's own cache has the prompt's first `local_tokens`, so they are no miss."""
+
     number: int
     prompt: Prompt
+    local_tokens: int
 
 
 class Save(NamedTuple):

@@ -79,7 +79,10 @@ def read_groups(config: VllmConfig, cache_config: KVCacheConfig) -> list[Group]:
         manager, rule, sizes, specs = _parts_of(group)
         name = manager.__name__
         if getattr(rule, "bounded_replay", False) or getattr(rule, "rebuilt_by_replay", False):
-            name += " with replay, which rebuilds windows that a hit lacks"
+            raise Unsupported(
+                "vLLM rebuilds this model's windows by replay, which PdxferConnector does not "
+                "follow. Pass --no-swa-bounded-replay."
+            )
         if name not in _KINDS:
             raise Unsupported(
                 f"vLLM keeps part of this model's cache with {name}, and PdxferConnector knows "

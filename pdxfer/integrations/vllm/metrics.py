@@ -36,7 +36,7 @@ class Meter:
         self.is_due = True
         self._rank = str(rank)
         self._sources: list[Source] = []
-        self._waits: list[Change] = []
+        self._noted: list[Change] = []
         self._reported: dict[tuple[str, tuple[str, ...]], int] = {}
         self._read_at = 0.0
 
@@ -46,14 +46,18 @@ class Meter:
 
     def observe(self, role: str, stats: TransferStats) -> None:
         """vLLM's histograms take single waits, not a role's totals."""
-        self._waits.append(("grant_wait_seconds", (role, self._rank), stats.grant_wait))
-        self._waits.append(("last_layer_wait_seconds", (role, self._rank), stats.last_layer_wait))
+        self._noted.append(("grant_wait_seconds", (role, self._rank), stats.grant_wait))
+        self._noted.append(("last_layer_wait_seconds", (role, self._rank), stats.last_layer_wait))
+
+    def count_miss(self, tokens: int) -> None:
+        """The cache counts only what a load misses, and vLLM loads only what a lookup has found."""
+        self._noted.append(("cache_missed_tokens", (self._rank,), tokens))
 
     def take(self) -> "Stats | None":
         if not self.is_due and time.monotonic() < self._read_at + _READ_EVERY_SECONDS:
             return None
         self.is_due, self._read_at = False, time.monotonic()
-        changes, self._waits = self._waits, []
+        changes, self._noted = self._noted, []
         for source in self._sources:
             for name, labels, value in readings(source):
                 before = self._reported.get((name, labels))

@@ -33,4 +33,5 @@ class Settings(TransferSettings):
         self.cache: dict[str, Any] | None = given.get("cache")
         if self.cache is not None:
             check_names("cache", self.cache, _CACHE_OPTIONS)
+        self.adopts = flag("adopt", (self.cache or {}).get("adopt", False))
         self.events = flag("events", (self.cache or {}).get("events", False))

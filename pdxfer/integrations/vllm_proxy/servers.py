@@ -22,7 +22,7 @@ _PROBE_SECONDS = 60  # Probes wait in prefill's queue like any request.
 _MOST_REPLICAS = 1024
 # The connector answers this with its ranks' addresses, and sends nothing.
 _PROBE = {
-    "prompt": [0],
+    "prompt": [0, 0],  # One token alone crashes a gated delta net in vLLM's CPU build.
     "max_tokens": 1,
     "kv_transfer_params": {"do_remote_decode": True, "probe": True},
 }

@@ -1,6 +1,6 @@
 """Decides what is looked up in the tiered cache, loaded from it and saved to it."""
 
-import logging
+import math
 import secrets
 from collections import Counter
 from dataclasses import dataclass, field
@@ -20,8 +20,6 @@ from pdxfer.integrations.vllm.internals import (
 )
 from pdxfer.integrations.vllm.params import prompt_of
 from pdxfer.integrations.vllm.scheduler.context import Context
-
-log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -53,7 +51,9 @@ class CachedRequests:
         lora, adapter = request.lora_request, None
         if self._context.settings.cache is None:
             return
-        if lora:
+        if lora and self._context.settings.adopts:
+            adapter = repr((lora.lora_name, lora.lora_path))  # as the first release keyed it
+        elif lora:
             if not (digest := adapter_digest(lora)):
                 return  # Nothing would tell its pages from those of other weights.
             adapter = repr((lora.lora_name, digest))
@@ -70,11 +70,14 @@ class CachedRequests:
             return 0
         entry.local_tokens, entry.has_run = local_tokens, False
         reusable = int(request.num_tokens) - 1  # The last token is computed, for its logits.
-        if not entry.may_load or reusable - reusable % context.page_tokens <= local_tokens:
+        # With windows or states, a hit ends wherever a save did, and not only at a page's end.
+        longest = reusable - reusable % context.page_tokens * context.keeps_all_tokens
+        if not self.may_load(request) or longest <= local_tokens:
             return 0
         if entry.lookup is None:
             entry.lookup, entry.found = next(context.numbers), []
-            context.command(request, commands.Lookup(entry.lookup, self._prompt(entry, reusable)))
+            prompt = self._prompt(entry, reusable)
+            context.command(request, commands.Lookup(entry.lookup, prompt, local_tokens))
         if len(entry.found) < context.ranks:
             return None
         return max(min(found.tokens for found in entry.found) - local_tokens, 0)
@@ -170,10 +173,12 @@ class CachedRequests:
         context, request = self._context, entry.request
         if context.keeps_all_tokens:
             return
+        # A state in mid-block may be one that a running request is about to overwrite.
+        step = math.lcm(*(group.block_size for group in context.groups if group.kind == "state"))
         saved = {0}
         for limit in (request.shared_prefix_boundary, request.num_prompt_tokens - 1):
-            by_group, tokens = longest_local_hit(request, limit, context.manager)
-            if tokens not in saved:
+            by_group, tokens = longest_local_hit(request, limit - limit % step, context.manager)
+            if tokens not in saved and not tokens % step:
                 saved.add(tokens)
                 self._save(entry, tokens, context.ids_for(by_group, tokens))
 

@@ -1,6 +1,7 @@
 """The connector's half in vLLM's scheduler: hands each event to prefill, decode or the cache."""
 
 import logging
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -28,6 +29,9 @@ from pdxfer.transport.control.addresses import Address
 
 log = logging.getLogger(__name__)
 
+# A page's backup ends after its save, so each KV event keeps the engine stepping for this long.
+_EVENT_SECONDS = 1.0
+
 
 class SchedulerHalf:
     def __init__(self, config: VllmConfig, cache_config: KVCacheConfig, settings: Settings) -> None:
@@ -42,6 +46,7 @@ class SchedulerHalf:
         self._cache = CachedRequests(context)
         self._bootstrap: Bootstrap | None = None
         self._events: list[KVCacheEvent] = []
+        self._events_due_by = 0.0
         self._free_blocks = -1
         # Whether vLLM's own cache was reset, if that has been tried since the last step.
         self._was_reset: bool | None = None
@@ -49,7 +54,9 @@ class SchedulerHalf:
     @property
     def needs_steps(self) -> bool:
         """Commands, reports and counts travel only with steps, which an idle engine stops."""
-        return bool(self._context.commands or self._context.holds or self._context.counts)
+        context = self._context
+        awaits_events = time.monotonic() < self._events_due_by
+        return bool(context.commands or context.holds or context.counts or awaits_events)
 
     def bind(self, manager: KVCacheManager) -> None:
         self._context.manager = manager
@@ -179,3 +186,4 @@ class SchedulerHalf:
                 self._cache.on_saved(report)
             case KVCacheEvent():
                 self._events.append(report)
+                self._events_due_by = time.monotonic() + _EVENT_SECONDS

@@ -5,12 +5,14 @@ from collections.abc import Mapping
 
 from vllm.config import VllmConfig
 
-from pdxfer.cache.tiered import TieredCache
+from pdxfer.cache.tiered import Hit, TieredCache
 from pdxfer.cache.tiered.pending import Load
 from pdxfer.errors import PdxferError
 from pdxfer.integrations.vllm import commands
 from pdxfer.integrations.vllm.commands import Prompt, ReportList
+from pdxfer.integrations.vllm.metrics import Meter
 from pdxfer.integrations.vllm.tensors import Tensors
+from pdxfer.integrations.vllm.worker.events import BlockEvents
 from pdxfer.waiting import Pending
 
 log = logging.getLogger(__name__)
@@ -19,9 +21,17 @@ log = logging.getLogger(__name__)
 class CacheCalls:
     """For the model's thread, whose current stream the cache's copies are ordered after."""
 
-    def __init__(self, cache: TieredCache, tensors: Tensors, reports: ReportList) -> None:
-        self._cache, self._tensors, self._reports = cache, tensors, reports
-        self._lookups: dict[tuple[str, int], Pending[int]] = {}
+    def __init__(
+        self,
+        cache: TieredCache,
+        tensors: Tensors,
+        events: BlockEvents | None,
+        meter: Meter,
+        reports: ReportList,
+    ) -> None:
+        self._meter = meter
+        self._cache, self._tensors, self._events, self._reports = cache, tensors, events, reports
+        self._lookups: list[tuple[str, commands.Lookup, Pending[Hit]]] = []
         self._due: list[tuple[str, commands.Save]] = []
         self._saves: dict[tuple[str, int], Pending[int]] = {}
 
@@ -29,15 +39,18 @@ class CacheCalls:
         """It fetches from storage, so that a damaged page is a miss before blocks are promised."""
         prompt = lookup.prompt
         try:
-            self._lookups[request_id, lookup.number] = self._cache.prefetch(
+            call = self._cache.find(
                 prompt.token_ids,
                 prompt.adapter,
                 prompt.salt,
                 content=prompt.content,
+                fetch=True,
+                label=prompt.blocks,
             )
+            self._lookups.append((request_id, lookup, call))
         except PdxferError as error:
             _skip(request_id, error)
-            self._reports.append((request_id, commands.Found(lookup.number, 0, 0)))
+            self._answer(request_id, lookup, Hit(0, 0))
 
     def load(
         self, request_id: str, prompt: Prompt, block_ids: dict[str, list[int]], start: int
@@ -50,6 +63,7 @@ class CacheCalls:
                 prompt.salt,
                 content=prompt.content,
                 cached_tokens=start,
+                label=prompt.blocks,
             )
         except PdxferError as error:
             _skip(request_id, error)
@@ -65,23 +79,36 @@ class CacheCalls:
         self._due.clear()
 
     def reset(self, name: str) -> None:
-        self._cache.invalidate().result()
+        _ = self._cache.reset(name)  # It takes effect at once, and only tidies up afterwards.
 
     def poll(self) -> None:
-        for request_id, number in [key for key, call in self._lookups.items() if call.finished]:
-            hit = 0
+        lookups, self._lookups = self._lookups, []
+        for request_id, lookup, call in lookups:
+            if not call.finished:
+                self._lookups.append((request_id, lookup, call))
+                continue
+            hit = Hit(0, 0)
             try:
-                hit = self._lookups.pop((request_id, number)).result()
+                hit = call.result()
             except Exception as error:
                 _skip(request_id, error)
-            found = commands.Found(number, hit, 0)
-            self._reports.append((request_id, found))
+            self._answer(request_id, lookup, hit)
         for request_id, number in [key for key, call in self._saves.items() if call.finished]:
             try:
                 self._saves.pop((request_id, number)).result()
             except Exception as error:
                 _skip(request_id, error)
             self._reports.append((request_id, commands.Saved(number)))
+        if self._events:
+            published = self._events.translate(self._cache.take_events())
+            self._reports.extend(("", event) for event in published)
+
+    def _answer(self, request_id: str, lookup: commands.Lookup, hit: Hit) -> None:
+        tokens = len(lookup.prompt.token_ids)
+        in_whole_pages = tokens - tokens % self._cache.page_tokens
+        self._meter.count_miss(max(in_whole_pages - max(hit.tokens, lookup.local_tokens), 0))
+        found = commands.Found(lookup.number, hit.tokens, hit.storage_tokens)
+        self._reports.append((request_id, found))
 
     def _save(self, request_id: str, save: commands.Save) -> None:
         prompt = save.prompt
@@ -92,6 +119,7 @@ class CacheCalls:
                 prompt.adapter,
                 prompt.salt,
                 content=prompt.content,
+                label=prompt.blocks,
             )
         except PdxferError as error:
             _skip(request_id, error)

@@ -21,6 +21,7 @@ from pdxfer.integrations.vllm.tensors import Tensors
 from pdxfer.integrations.vllm.worker.arrival import Arrival, Blocks, Remote
 from pdxfer.integrations.vllm.worker.cache import CacheCalls, name_of_weights
 from pdxfer.integrations.vllm.worker.departures import Departures
+from pdxfer.integrations.vllm.worker.events import BlockEvents
 from pdxfer.prefill.api import Prefill
 from pdxfer.transport.control.addresses import Address
 
@@ -124,9 +125,13 @@ class WorkerHalf:
         self.greeting.address = str(Address(advertised, Address.parse(prefill.address).port))
 
     def _open_cache(self, given: Mapping[str, Any], opened: contextlib.ExitStack) -> None:
-        options = {**given, "weights": name_of_weights(self._config, given)}
-        cache = opened.enter_context(TieredCache(self._tensors.pool_for_cache(), **options))
-        self._cache = CacheCalls(self.meter.watch(cache), self._tensors, self._reports)
+        # Every rank's cache gets the same calls, so the first one's events speak for all.
+        publishes, pool = self._settings.events and not self._rank, self._tensors.pool_for_cache()
+        options = {**given, "weights": name_of_weights(self._config, given), "events": publishes}
+        cache = self.meter.watch(opened.enter_context(TieredCache(pool, **options)))
+        full = {name for name in pool.spec.tables if pool.spec.table(name).kind == "full"}
+        events = BlockEvents(cache.page_tokens, full) if publishes else None
+        self._cache = CacheCalls(cache, self._tensors, events, self.meter, self._reports)
         self.greeting.page_tokens = cache.page_tokens
 
     def _obey(self, request_id: str, command: Command) -> None:
