@@ -44,8 +44,8 @@ class Store:
         """Removes the segments of a fingerprint, or all if it is empty. Counts their pages."""
     def bytes_by_fingerprint(self) -> dict[str, int]: ...
     def take_warnings(self) -> list[bytes]: ...
-    def has_new_folder(self) -> bool:
-        """Whether a `put` has made a fingerprint's folder since the last call."""
+    def lacks_marker(self) -> bool:
+        """Whether a `put` has found the folder without its pdxfer.json since the last call."""
     def settle(self) -> bool:
         """Whether all I/O that was given up on has ended."""
     def maintain(self) -> None:

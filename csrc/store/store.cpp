@@ -316,7 +316,7 @@ size_t Store::give_names(const Share& share, const Table& table, const File& fil
   const std::string about = segments.page_path(share.shelf.fingerprint + "/about.json");
   if (const auto status = status_of(about); !status || !status->st_size) {
     create_file(about, O_WRONLY).write_start(share.about);
-    has_new_folder_ = true;
+    if (!status_of(segments.page_path("../pdxfer.json"))) lacks_marker_ = true;
   }
   size_t named = 0;
   for (const auto& key : table.keys) {

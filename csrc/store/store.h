@@ -51,8 +51,8 @@ class Store {
   std::optional<std::string> verify(const Shelf& shelf, const std::string& key, bool version_1);
 
   std::vector<std::string> take_warnings();
-  // Whether a `put` has made a fingerprint's folder since the last call.
-  bool has_new_folder() { return has_new_folder_.exchange(false); }
+  // Whether a `put` has found the folder without its pdxfer.json since the last call.
+  bool lacks_marker() { return lacks_marker_.exchange(false); }
 
   Segments segments;
   // Apart, so that a read never queues behind writes.
@@ -72,7 +72,7 @@ class Store {
   void discard(const std::string& name, const Table* table, const std::string& why);
   void warn(std::string message);
 
-  std::atomic<bool> direct_, has_new_folder_ = false;
+  std::atomic<bool> direct_, lacks_marker_ = false;
   std::mutex mutex_;
   std::vector<std::string> warnings_;
 };

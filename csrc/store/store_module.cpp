@@ -140,7 +140,7 @@ void bind_store(nb::module_& module) {
              }
              return warnings;
            })
-      .def("has_new_folder", &Store::has_new_folder)
+      .def("lacks_marker", &Store::lacks_marker)
       .def(
           "settle", [](Store& store) { return store.readers.settle() && store.writers.settle(); },
           Unlocked())

@@ -84,7 +84,7 @@ class FileStorage(Storage):
         with self._calling():
             stored = self._store.put(_shares(form), _checked(keys), buffers)
             # Someone may have removed the whole folder.
-            if self._store.has_new_folder() and not self._folder.exists():
+            if self._store.lacks_marker():
                 self._folder.create()
         if self._store.wants_maintenance() and not self._maintainer.unfinished():
             self._maintainer.submit(self._maintain)
