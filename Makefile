@@ -4,15 +4,24 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 NATIVE := $(shell find csrc -type f)
 
-.PHONY: demo test lint build system-packages clean
+PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+
+.PHONY: demo test quick pytest lint build sanitized system-packages clean
 
 demo: build
 	$(BIN)/pdxfer demo $(ARGS)
 
+test: lint pytest
+
 # Many tests wait on a paused or silent peer, so even two cores have room for three at once.
-test: export PYTHONDONTWRITEBYTECODE =
-test: lint
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+pytest quick: export PYTHONDONTWRITEBYTECODE =
+pytest: build sanitized
+	$(PYTEST) --durations 15 $(ARGS)
+
+quick: build
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(PYTEST) -m "not slow" $(ARGS)
 
 lint: build
 	$(BIN)/ruff check .
@@ -23,11 +32,20 @@ lint: build
 
 build: $(VENV)/.built
 
+# The tests would build these themselves. Here `make --jobs` can do it while pip installs torch.
+sanitized: $(VENV)/.build-tools
+	$(BIN)/python tests/safety/native/build.py
+	$(BIN)/python tests/gpu/emulator/build.py
+
 system-packages:
 	@PYTHON=$(PYTHON) sh scripts/check-system.sh
 
-$(VENV)/.installed: pyproject.toml constraints.txt | system-packages
+$(VENV)/.build-tools: pyproject.toml constraints.txt | system-packages
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(PIP) $$($(BIN)/python scripts/requirements.py build)
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.build-tools
 	$(PIP) $$($(BIN)/python scripts/requirements.py)
 	touch $@
 

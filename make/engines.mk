@@ -14,15 +14,16 @@ define layered-venv
 		> "$$($(1)/bin/python $(PURELIB))/development.pth"
 endef
 
-.PHONY: engines-test vllm-check vllm-wait
+.PHONY: engines-test vllm-test vllm-check vllm-wait
 
 # vLLM is thousands of modules, which would otherwise be compiled again by each process.
-engines-test vllm-check vllm-wait: export PYTHONDONTWRITEBYTECODE =
+vllm-test vllm-check vllm-wait: export PYTHONDONTWRITEBYTECODE =
 
-engines-test vllm-check: export PATH := $(PATH):$(abspath $(dir $(PROMTOOL)))
+vllm-test vllm-check: export PATH := $(PATH):$(abspath $(dir $(PROMTOOL)))
 
-engines-test: build $(ENGINES)/.installed
-	$(MAKE) sglang-test
+engines-test: sglang-test vllm-test
+
+vllm-test: build $(ENGINES)/.installed
 	$(ENGINES)/bin/python -m pytest tests/engines/test_vllm*.py $(ARGS)
 
 vllm-check: build $(SERVING)/.installed $(VISION)/.installed $(PROMTOOL)
@@ -34,7 +35,7 @@ vllm-wait: build $(SERVING)/.installed
 	$(ISOLATED) $(SERVING)/bin/python tests/engines/measure_vllm_wait.py $(ARGS)
 
 # The makers' wheels without their GPU libraries: enough for the schedulers and host pools.
-$(ENGINES)/.installed: tests/engines/requirements.txt | $(VENV)/.built
+$(ENGINES)/.installed: tests/engines/requirements.txt | $(VENV)/.installed
 	$(call layered-venv,$(ENGINES))
 	$(ENGINES)/bin/pip install --quiet --no-compile --constraint constraints.txt --requirement $<
 	$(ENGINES)/bin/pip install --quiet --no-compile --no-deps vllm==0.35.0 sglang==1.0.1

@@ -1,5 +1,9 @@
-"""Prints what the development venv needs, so that it is in place before the native build."""
+"""Prints what the development venv needs, so that it is in place before the native build.
 
+With the argument `build` it prints only what compiling needs.
+"""
+
+import sys
 import tomllib
 from pathlib import Path
 
@@ -18,4 +22,7 @@ def expand(requirements: list[str]) -> list[str]:
     return found
 
 
-print(*expand([*settings["build-system"]["requires"], *project["dependencies"], "pdxfer[dev]"]))
+if sys.argv[1:] == ["build"]:
+    print(*settings["build-system"]["requires"])
+else:
+    print(*expand([*project["dependencies"], "pdxfer[dev]"]))

@@ -20,6 +20,24 @@ def pytest_collection_modifyitems(items):
     items.sort(key=timeout, reverse=True)
 
 
+def pytest_itemcollected(item):
+    """`make quick` runs the safety tests on one lane only."""
+    values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    other_lanes = list(LANES)[1:]
+    if "safety" in item.path.parts and any(value in other_lanes for value in map(str, values)):
+        item.add_marker("slow")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """Without this, CI would pass on a machine that had lost nvcc or Mooncake's libraries."""
+    report = yield
+    is_required = os.getenv("PDXFER_NO_SKIPS") and item.get_closest_marker("required_in_ci")
+    if report.skipped and is_required:
+        report.outcome, report.longrepr = "failed", f"CI needs this test. {report.longrepr[2]}"
+    return report
+
+
 @pytest.fixture(params=LANES)
 def lane(request):
     """The options that force each lane in turn, on one host and over TCP."""

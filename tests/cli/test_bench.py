@@ -12,6 +12,8 @@ from pdxfer.cli.measure import driver, sink
 from pdxfer.cli.measure.workloads import WORKLOADS, Case
 from pdxfer.transport.control.auth import generate_key
 
+pytestmark = pytest.mark.slow
+
 BENCH = [PDXFER, "bench"]
 SMALL = ["--layers", "1", "--runs", "1"]
 

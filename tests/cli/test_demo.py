@@ -13,6 +13,8 @@ from small_models import one_thread
 import pdxfer
 from pdxfer.cli.demo import conductor
 
+pytestmark = pytest.mark.slow
+
 TINY = (PDXFER, "demo", "--model", "tiny")
 ENDLESS = (*TINY, "--max-new-tokens", 60000)
 

@@ -1,14 +1,25 @@
 import re
 from pathlib import Path
 
-from programs import PDXFER, run
+import pytest
+from programs import invoke
+from small_models import one_thread
+
+pytestmark = pytest.mark.slow
+
+
+@one_thread()
+def demo(*options):
+    """The parent is this process, which has loaded transformers already."""
+    result = invoke("demo", *options, OMP_NUM_THREADS="1")
+    assert result.exit_code == 0, result.output
+    return result.output
 
 
 def converse(storage):
     """For each turn: prefill's tokens from the host, storage and the model, and then decode's."""
     options = ("--model", "tiny", "--turns", 3, "--max-new-tokens", 24, "--storage", storage)
-    status, output = run(PDXFER, "demo", *options)
-    assert status == 0, output
+    output = demo(*options)
     assert "All 72 tokens equal those of a one-process run with no cache" in output
     rows = re.findall(r"prefill([\d ]+)computed\s+decode([\d ]+)received, (\d+) KiB.* ms", output)
     counts = [tuple(map(int, " ".join(row).split())) for row in rows]
@@ -18,8 +29,7 @@ def converse(storage):
 
 def test_a_hybrid_model_goes_on_from_the_state_in_which_the_last_turn_ended():
     options = ("--model", "tiny-hybrid", "--turns", 3, "--max-new-tokens", 8)
-    status, output = run(PDXFER, "demo", *options)
-    assert status == 0, output
+    output = demo(*options)
     assert "All 24 tokens equal those of a one-process run with no cache" in output
     # The prompts have 46, 77 and 103 tokens, and an answer's last token is never computed.
     assert re.findall(r"(?:prefill|decode) +(\d+)", output) == ["0", "0", "53", "53", "84", "84"]

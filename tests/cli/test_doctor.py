@@ -9,6 +9,8 @@ from pdxfer._native import simd_levels
 from pdxfer.cli.doctor.report import LaneTrial, RdmaPort, Report, Ucx
 from pdxfer.cli.doctor.survey import advise, rdma_ports
 
+pytestmark = pytest.mark.slow
+
 
 def doctor_whose_probes_run(code, folder):
     (folder / "sitecustomize.py").write_text(code)

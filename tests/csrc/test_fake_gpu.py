@@ -7,6 +7,8 @@ import pytest
 from gpu.emulator import build
 
 
+@pytest.mark.slow
+@pytest.mark.required_in_ci
 @pytest.mark.timeout(900)
 @pytest.mark.skipif(not build.cuda_headers(), reason="the fake needs CUDA's headers, from nvcc")
 def test_the_gpu_tests_pass_on_a_fake_gpu():

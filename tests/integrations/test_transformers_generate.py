@@ -25,7 +25,7 @@ from transformers_support import (
 import pdxfer
 from pdxfer.integrations.transformers import ResumedCache, SendingCache
 
-pytestmark = pytest.mark.usefixtures("one_torch_thread")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_torch_thread")]
 
 
 def resumed(model, prompt, tokens, **options):

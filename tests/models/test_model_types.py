@@ -29,6 +29,8 @@ from transformers_support import assert_same_answer, generate, left_padded, pool
 import pdxfer
 from pdxfer.integrations.transformers import ResumedCache, spec_of
 
+pytestmark = pytest.mark.slow
+
 SAMPLE = (
     "falcon falcon_h1 gemma4_text glm_moe_dsa jamba kimi_linear llama4_text longcat_flash "
     "mimo_v2_flash nemotron_h qwen4_text"

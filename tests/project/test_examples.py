@@ -3,12 +3,15 @@ import importlib
 import re
 import sys
 
+import pytest
 import torch
 from programs import EXAMPLES, PDXFER, finish, read_until, run, started
 from small_models import one_thread
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pdxfer
+
+pytestmark = pytest.mark.slow
 
 
 def example(name, *flags):

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from programs import run
 
+pytestmark = pytest.mark.slow
+
 CHECKOUT = Path(__file__).parents[2]
 
 

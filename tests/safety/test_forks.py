@@ -3,7 +3,10 @@
 import subprocess
 import sys
 
+import pytest
 from children import DEADLINE
+
+pytestmark = pytest.mark.slow
 
 # It is a program of its own, so that the child ends as a user's would, through the interpreter.
 PROGRAM = """

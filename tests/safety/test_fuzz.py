@@ -18,7 +18,7 @@ from safety.native import build
 
 SEED = int(os.getenv("PDXFER_FUZZ_SEED", 0))
 ROUNDS = int(os.getenv("PDXFER_FUZZ_ROUNDS", 5000))
-pytestmark = pytest.mark.timeout(300 + ROUNDS / 20)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(300 + ROUNDS / 20)]
 
 SPEC = KVSpec(
     *("m", 3, 4, 8),

@@ -11,6 +11,8 @@ from safety.cluster import LARGE, LARGE_POOL, SHORT_PEER_TIMEOUT, SMALL, Cluster
 from safety.hosts import DECODE_IP, PREFILL_IP, Hosts, why_no_hosts
 from safety.ranks import LAYERS
 
+pytestmark = pytest.mark.slow
+
 PATIENT, HASTY = {"peer_timeout": 3600}, {"peer_timeout": SHORT_PEER_TIMEOUT}
 
 

@@ -11,6 +11,8 @@ from safety.cluster import SMALL, Cluster
 from safety.hosts import why_no_hosts
 from safety.ranks import DecodeRank, PrefillRank
 
+pytestmark = pytest.mark.slow
+
 NAME, PORT = "decode-0.kv.test", 9881
 ADDRESS = f"{NAME}:{PORT}"
 # Packets to this address leave by a cable with nobody at its end, as when a pod has gone.

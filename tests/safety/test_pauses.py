@@ -9,6 +9,8 @@ from pdxfer import Aborted, BlocksInUse, PdxferError, PeerLost, Quarantined, Tim
 from safety.cluster import LARGE, LARGE_POOL, SHORT_PEER_TIMEOUT, SMALL
 from safety.ranks import LAYERS
 
+pytestmark = pytest.mark.slow
+
 
 def pause_in_mid_write(cluster, **decode_options):
     prefill, decode = cluster.prefill(LARGE_POOL), cluster.decode(LARGE_POOL, **decode_options)

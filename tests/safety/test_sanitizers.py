@@ -8,7 +8,7 @@ import pytest
 
 from safety.native import build, workload
 
-pytestmark = pytest.mark.timeout(1200)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 REPORTS = {"asan": "ERROR: AddressSanitizer", "tsan": "ThreadSanitizer: data race"}
 
 

@@ -1,6 +1,10 @@
 """A short run of `make soak`."""
 
+import pytest
+
 from safety.soak import grown, soak
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_short_soak():

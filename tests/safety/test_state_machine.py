@@ -30,6 +30,8 @@ from pdxfer.transport.wire.codec import pack
 from pdxfer.transport.wire.states import State, Step
 from safety.model import LAYERS, QUEUES, TIMEOUT, TOKENS, DecodeNode, Path, PrefillNode, Source
 
+pytestmark = pytest.mark.slow
+
 SEED = int(os.getenv("PDXFER_FUZZ_SEED", 0))
 EXAMPLES = int(os.getenv("PDXFER_FUZZ_EXAMPLES", 15))
 LANES = [

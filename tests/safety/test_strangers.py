@@ -17,6 +17,8 @@ from pdxfer.transport.wire import codec, messages
 from safety.cluster import SMALL
 from safety.ranks import SPEC, DecodeRank, PrefillRank
 
+pytestmark = pytest.mark.slow
+
 KEY = generate_key()
 
 

@@ -81,6 +81,8 @@ def master_at(port, http):
 
 if not ISOLATED:
 
+    @pytest.mark.slow
+    @pytest.mark.required_in_ci
     @pytest.mark.timeout(600)
     def test_in_a_network_namespace():
         loopback = 'ip link set lo up && exec "$@"'

@@ -70,3 +70,7 @@ def environment() -> dict[str, str]:
 
 def _is_stale(built: Path, inputs: list[Path]) -> bool:
     return not built.exists() or any(built.stat().st_mtime < f.stat().st_mtime for f in inputs)
+
+
+if __name__ == "__main__" and cuda_headers():
+    build()

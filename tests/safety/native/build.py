@@ -80,3 +80,9 @@ def environment(sanitizer):
         "OMP_NUM_THREADS": "1",
         "PYTHONPATH": f"{ROOT}/tests:{ROOT}/tests/support",
     }
+
+
+if __name__ == "__main__":
+    for name in SANITIZERS:
+        modules(name)
+    notice_fuzzer()
