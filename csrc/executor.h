@@ -24,6 +24,13 @@ class Executor {
   // Whether the work before an event (a cudaEvent_t) is complete. Never waits.
   virtual bool has_fired(uint64_t event) = 0;
 
+  // Whether submit() only starts the copies. Each start then has a fixed cost, and may have to wait
+  // for the model's kernels, so callers should give it all that they have at once.
+  virtual bool is_asynchronous() const { return false; }
+
+  // Whether so many copies are unfinished that submit() might have to wait for one of them.
+  virtual bool is_crowded() { return false; }
+
   // Makes the device current on this thread for good, which UCX needs in order to use its memory.
   virtual void adopt_thread() {}
 

@@ -81,7 +81,7 @@ void bind_executors(nb::module_& module) {
       .def("has_fired", &Executor::has_fired)
       .def("adopt_thread", &Executor::adopt_thread);
   nb::class_<RelayExecutor, Executor>(module, "RelayExecutor")
-      .def(nb::init<uint64_t, uint64_t, uint64_t>())
+      .def(nb::init<uint64_t, uint64_t, uint64_t, uint64_t>())
       .def("take",
            [](RelayExecutor& self) -> nb::object {
              auto batch = [&] {

@@ -33,11 +33,16 @@ class RelayExecutor final : public Executor {
  public:
   using Batch = std::vector<IndexedPlan>;
 
-  // The addresses of the driver's cuCtxSetCurrent and cuEventQuery, and the GPU's context.
-  RelayExecutor(uint64_t set_context, uint64_t query_event, uint64_t context)
+  // The addresses of the driver's cuCtxSetCurrent, cuEventQuery and
+  // cuThreadExchangeStreamCaptureMode, and the GPU's context.
+  RelayExecutor(uint64_t set_context, uint64_t query_event, uint64_t exchange_capture_mode,
+                uint64_t context)
       : set_context_(reinterpret_cast<DriverCall>(set_context)),
         query_event_(reinterpret_cast<DriverCall>(query_event)),
+        exchange_capture_mode_(reinterpret_cast<int (*)(int*)>(exchange_capture_mode)),
         context_(context) {}
+
+  bool is_asynchronous() const override { return true; }
 
   Ticket submit(std::span<const CopyPlan> plans, Reuse) override {
     Batch batch(plans.begin(), plans.end());
@@ -56,9 +61,13 @@ class RelayExecutor final : public Executor {
   }
 
   bool has_fired(uint64_t event) override {
-    constexpr int kNotReady = 600;
+    constexpr int kNotReady = 600, kRelaxed = 2;
     set_context_(context_);
+    // In the default mode, asking would ruin a graph that another thread is capturing.
+    int capture_mode = kRelaxed;
+    exchange_capture_mode_(&capture_mode);
     const int status = query_event_(event);
+    exchange_capture_mode_(&capture_mode);
     if (status && status != kNotReady) {
       throw std::runtime_error("an event failed with CUDA error " + std::to_string(status));
     }
@@ -93,6 +102,7 @@ class RelayExecutor final : public Executor {
   using DriverCall = int (*)(uint64_t);
 
   const DriverCall set_context_, query_event_;
+  int (*const exchange_capture_mode_)(int*);
   const uint64_t context_;
   std::mutex mutex_;
   std::condition_variable changed_;

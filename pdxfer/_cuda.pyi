@@ -9,7 +9,15 @@ class NoRoom(OutOfMemory): ...
 class CudaExecutor(Executor):
     """A back end is "auto", "kernel", "direct" or "staged". A zero stands for the default."""
 
-    def __init__(self, device: int, staging_bytes: int = ...) -> None: ...
+    def __init__(
+        self, device: int, staging_bytes: int = ..., block_quota: int = 0, block_threads: int = 0
+    ) -> None:
+        """The last two tune `submit`, which serves transfers."""
+
+    @property
+    def takes_remote_writes(self) -> bool:
+        """Whether kernels can be sure to see what a network card has written."""
+
     def launch(
         self,
         plan: CopyPlan,
@@ -17,6 +25,7 @@ class CudaExecutor(Executor):
         backend: str = "auto",
         unroll: int = 0,
         block_quota: int = 0,
+        block_threads: int = 0,
     ) -> None:
         """Starts the copy on a cudaStream_t. Ids in host memory are not read after it returns."""
 
@@ -27,6 +36,19 @@ class Pinned:
     """Host memory that stays pinned until this object is closed or dropped."""
 
     def __init__(self, device: int, address: int, nbytes: int, /) -> None: ...
+    def close(self) -> None: ...
+
+class KnownRange:
+    """Saves copies from asking CUDA what a range is. Drop it before the memory is freed."""
+
+    def __init__(self, device: int, address: int, nbytes: int, /) -> None: ...
+
+class DeviceMemory:
+    """One cudaMalloc. Closing it waits for the whole device."""
+
+    def __init__(self, device: int, nbytes: int, /) -> None: ...
+    @property
+    def address(self) -> int: ...
     def close(self) -> None: ...
 
 def share(device: int, address: int, nbytes: int, /) -> tuple[bytes, int]:

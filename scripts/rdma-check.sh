@@ -20,7 +20,7 @@ fi
 
 tests=(env "PDXFER_UCX=${PDXFER_UCX:-}" PDXFER_TEST_RDMA=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
   "$python" -m pytest -v --color=no --tb=short --disable-warnings -p no:cacheprovider
-  tests/safety/test_{deaths,pauses,aborts}.py "$@")
+  tests/safety/test_{cards,deaths,pauses,aborts}.py "$@")
 if grep -qs ACTIVE /sys/class/infiniband/*/ports/*/state; then
   exec "${tests[@]}"
 fi

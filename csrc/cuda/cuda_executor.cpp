@@ -3,6 +3,16 @@
 namespace pdxfer::cuda {
 namespace {
 
+// A block of 1,024 threads takes nearly all of an SM's registers, so it would wait for one of the
+// model's kernels to end. Transfers run beside the model, in blocks that take under a quarter.
+constexpr uint32_t kTransferBlockThreads = 256;
+
+int attribute(int device, cudaDeviceAttr name) {
+  int value;
+  check(cudaDeviceGetAttribute(&value, name, device), "read the device's attributes");
+  return value;
+}
+
 template <class Thing>
 Thing reuse_or(std::vector<Thing>& spare, auto make) {
   if (spare.empty()) return make();
@@ -13,13 +23,18 @@ Thing reuse_or(std::vector<Thing>& spare, auto make) {
 
 }  // namespace
 
-CudaExecutor::CudaExecutor(int device, int64_t staging_bytes) : device_(device) {
+CudaExecutor::CudaExecutor(int device, int64_t staging_bytes, uint32_t block_quota,
+                           uint32_t block_threads)
+    : device_(device),
+      transfer_options_{.block_quota = block_quota,
+                        .block_threads = block_threads ? block_threads : kTransferBlockThreads,
+                        .ids_on_host = true} {
   const DeviceScope scope(device_);
-  int ordering;
-  check(cudaDeviceGetAttribute(&ordering, cudaDevAttrGPUDirectRDMAWritesOrdering, device_),
-        "read the device's attributes");
-  needs_flush_ = ordering < cudaGPUDirectRDMAWritesOrderingOwner;
-  state_ = std::make_unique<State>(staging_bytes);
+  needs_flush_ = attribute(device_, cudaDevAttrGPUDirectRDMAWritesOrdering) <
+                 cudaGPUDirectRDMAWritesOrderingOwner;
+  can_flush_ = attribute(device_, cudaDevAttrGPUDirectRDMAFlushWritesOptions) &
+               cudaFlushGPUDirectRDMAWritesOptionHost;
+  state_ = std::make_unique<State>(device_, staging_bytes);
 }
 
 CudaExecutor::~CudaExecutor() {
@@ -31,7 +46,7 @@ CudaExecutor::~CudaExecutor() {
 
 Executor::Ticket CudaExecutor::submit(std::span<const CopyPlan> plans, Reuse) {
   const DeviceScope scope(device_);
-  state_->launcher.enqueue(plans, state_->stream.get(), {});
+  state_->launcher.enqueue(plans, state_->stream.get(), transfer_options_);
   const std::lock_guard lock(mutex_);
   Event event = reuse_or(state_->spare_events, make_event);
   record(event, state_->stream.get());
@@ -57,10 +72,10 @@ bool CudaExecutor::has_fired(uint64_t event) {
   return fired(reinterpret_cast<cudaEvent_t>(event));
 }
 
-void CudaExecutor::adopt_thread() {
-  check(cudaSetDevice(device_), "select the device");
-  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-  cudaThreadExchangeStreamCaptureMode(&mode);
+// A submission usually takes one slot of ids. The other half is for those that take more.
+bool CudaExecutor::is_crowded() {
+  const std::lock_guard lock(mutex_);
+  return state_->unfinished.size() >= IdRing::kSlots / 2;
 }
 
 void CudaExecutor::admit_remote_writes() {

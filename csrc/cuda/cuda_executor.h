@@ -11,14 +11,20 @@ namespace pdxfer::cuda {
 // Every call may come from any thread. All but adopt_thread leave its current device as it was.
 class CudaExecutor final : public Executor {
  public:
-  CudaExecutor(int device, int64_t staging_bytes);
+  // The last two tune submit(), and zeros stand for the defaults.
+  CudaExecutor(int device, int64_t staging_bytes, uint32_t block_quota, uint32_t block_threads);
   ~CudaExecutor() override;
 
   Ticket submit(std::span<const CopyPlan> plans, Reuse) override;
   Ticket finished() override;
   bool has_fired(uint64_t event) override;
-  void adopt_thread() override;
+  bool is_asynchronous() const override { return true; }
+  bool is_crowded() override;
+  void adopt_thread() override { DeviceScope::adopt_thread(device_); }
   void admit_remote_writes() override;
+
+  // Whether kernels can be sure to see what a network card has written.
+  bool takes_remote_writes() const { return !needs_flush_ || can_flush_; }
 
   // Starts the copies on the caller's stream.
   void launch(const CopyPlan& plan, cudaStream_t stream, Options options);
@@ -33,7 +39,7 @@ class CudaExecutor final : public Executor {
   };
 
   struct State {
-    explicit State(int64_t staging_bytes) : launcher(staging_bytes) {}
+    State(int device, int64_t staging_bytes) : launcher(device, staging_bytes) {}
 
     Launcher launcher;
     Stream stream = make_stream();
@@ -44,7 +50,8 @@ class CudaExecutor final : public Executor {
   };
 
   const int device_;
-  bool needs_flush_;
+  const Options transfer_options_;
+  bool needs_flush_, can_flush_;
   std::mutex mutex_;  // never held across a wait
   std::unique_ptr<State> state_;
 };

@@ -22,16 +22,18 @@ Backend backend_named(const std::string& name) {
 
 void bind_executor(nb::module_& module) {
   nb::class_<CudaExecutor, Executor>(module, "CudaExecutor")
-      .def(nb::init<int, int64_t>(), "device"_a, "staging_bytes"_a = 64 << 20, WithoutGil())
+      .def(nb::init<int, int64_t, uint32_t, uint32_t>(), "device"_a, "staging_bytes"_a = 64 << 20,
+           "block_quota"_a = 0, "block_threads"_a = 0, WithoutGil())
+      .def_prop_ro("takes_remote_writes", &CudaExecutor::takes_remote_writes)
       .def(
           "launch",
           [](CudaExecutor& self, const OwnedPlan& plan, uint64_t stream, const std::string& backend,
-             uint32_t unroll, uint32_t block_quota) {
+             uint32_t unroll, uint32_t block_quota, uint32_t block_threads) {
             self.launch(plan.plan, reinterpret_cast<cudaStream_t>(stream),
-                        {backend_named(backend), unroll, block_quota});
+                        {backend_named(backend), unroll, block_quota, block_threads});
           },
           "plan"_a, "stream"_a, "backend"_a = "auto", "unroll"_a = 0, "block_quota"_a = 0,
-          WithoutGil())
+          "block_threads"_a = 0, WithoutGil())
       .def(
           "run",
           [](CudaExecutor& self, const OwnedPlan& plan, const std::string& backend) {
@@ -44,6 +46,11 @@ void bind_memory(nb::module_& module) {
   nb::class_<Pinned>(module, "Pinned")
       .def(nb::init<int, uint64_t, int64_t>(), WithoutGil())
       .def("close", &Pinned::close, WithoutGil());
+  nb::class_<KnownRange>(module, "KnownRange").def(nb::init<int, uint64_t, uint64_t>());
+  nb::class_<DeviceMemory>(module, "DeviceMemory")
+      .def(nb::init<int, uint64_t>(), WithoutGil())
+      .def_prop_ro("address", &DeviceMemory::address)
+      .def("close", &DeviceMemory::close, WithoutGil());
   nb::class_<PeerMemory>(module, "PeerMemory")
       .def("__init__",
            [](PeerMemory* self, int device, const nb::bytes& handle, uint64_t bytes) {

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <utility>
 
-#include "cuda/runtime.h"
+#include "cuda/places.h"
 
 namespace pdxfer::cuda {
 
@@ -42,6 +42,7 @@ class PeerMemory {
           "open an IPC handle");
     Mapping mapping(static_cast<char*>(base));
     offset_in_allocation(reinterpret_cast<uint64_t>(base), bytes);
+    known_.emplace(device, reinterpret_cast<uint64_t>(base), bytes);
     mapping_ = std::move(mapping);
   }
 
@@ -50,6 +51,7 @@ class PeerMemory {
 
   uint64_t address() const { return reinterpret_cast<uint64_t>(mapping_.get()); }
   void close() {
+    known_.reset();
     if (mapping_) clean_up_on(device_, [&] { mapping_.reset(); });
   }
 
@@ -58,6 +60,34 @@ class PeerMemory {
 
   const int device_;
   Mapping mapping_;
+  std::optional<KnownRange> known_;
+};
+
+// An allocation of pdxfer's own. Unlike torch's, it has an IPC handle under every allocator
+// setting.
+class DeviceMemory {
+ public:
+  DeviceMemory(int device, uint64_t bytes) : device_(device) {
+    const DeviceScope scope(device);
+    DeviceBytes memory = try_allocate(bytes);
+    if (!memory) throw NoRoom("The GPU has no " + std::to_string(bytes) + " bytes to spare.");
+    known_.emplace(device, reinterpret_cast<uint64_t>(memory.get()), bytes);
+    memory_ = std::move(memory);
+  }
+
+  DeviceMemory(const DeviceMemory&) = delete;
+  ~DeviceMemory() { close(); }
+
+  uint64_t address() const { return reinterpret_cast<uint64_t>(memory_.get()); }
+  void close() {
+    known_.reset();
+    if (memory_) clean_up_on(device_, [&] { memory_.reset(); });
+  }
+
+ private:
+  const int device_;
+  DeviceBytes memory_;
+  std::optional<KnownRange> known_;
 };
 
 }  // namespace pdxfer::cuda

@@ -10,8 +10,7 @@
 namespace pdxfer::cuda {
 
 constexpr uint32_t kWarp = 32;
-constexpr uint32_t kBlockThreads = 1024;
-constexpr uint32_t kBlockWarps = kBlockThreads / kWarp;
+constexpr uint32_t kMostBlockThreads = 1024;
 
 // Divides numbers under 2^31 by a multiplication (Granlund and Montgomery), since a GPU has no
 // instruction that divides integers.
@@ -80,9 +79,9 @@ struct Launch {
   Task tasks[kMostTasks];
 };
 
-// Starts the kernel. `unroll` is 1, 2, 4 or 8.
-cudaError_t launch_copy(const Launch& launch, uint32_t blocks, uint32_t unroll,
-                        cudaStream_t stream);
+// Starts the kernel. `block_threads` is a multiple of kWarp, and `unroll` is 1, 2, 4 or 8.
+cudaError_t launch_copy(const Launch& launch, uint32_t blocks, uint32_t block_threads,
+                        uint32_t unroll, cudaStream_t stream);
 
 // Each byte is touched once, so it bypasses L1, which belongs to the model and the block ids.
 template <class Unit>

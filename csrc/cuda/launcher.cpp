@@ -7,18 +7,14 @@ namespace pdxfer::cuda {
 namespace {
 
 constexpr uint32_t kDefaultUnroll = 4;
-// The model computes on the other SMs.
-constexpr uint32_t kHostBlocks = 2, kDeviceBlocks = 16;
+// As many threads as 2 and 16 SMs can run of this kernel. The model computes on the others.
+constexpr uint32_t kHostThreads = 2 * kMostBlockThreads, kDeviceThreads = 16 * kMostBlockThreads;
 // Runs that take longer to move than a cudaMemcpyAsync takes to issue.
 constexpr int64_t kDirectFromHostBytes = 256 << 10, kDirectFromDeviceBytes = 4 << 20;
 constexpr int64_t kStagedFromBytes = 64 << 10;
 constexpr int64_t kStagedPages = 64;
 // Two tables of 8-byte ids fit one slot, also when the first and last blocks are partial.
 constexpr int64_t kBlocksPerLaunch = IdRing::kSlotBytes / 16 - 1;
-
-bool ids_on_device(const BlockTable& table) {
-  return table.ids && !locate(reinterpret_cast<uint64_t>(table.ids)).host;
-}
 
 // Judges by the start of the narrowest tensor, since counting all runs would cost more than a
 // launch.
@@ -47,6 +43,9 @@ void Launcher::enqueue(std::span<const CopyPlan> plans, cudaStream_t stream, Opt
   if (options.unroll > 8 || std::popcount(options.unroll) > 1) {
     throw std::invalid_argument("unroll must be 1, 2, 4 or 8");
   }
+  if (options.block_threads % kWarp || options.block_threads > kMostBlockThreads) {
+    throw std::invalid_argument("block_threads must be a multiple of 32, up to 1024");
+  }
   const std::lock_guard lock(mutex_);
   stream_ = stream;
   options_ = options;
@@ -66,11 +65,17 @@ void Launcher::enqueue(std::span<const CopyPlan> plans, cudaStream_t stream, Opt
   }
 }
 
+bool Launcher::ids_on_device(const BlockTable& table) const {
+  if (!table.ids || options_.ids_on_host) return false;
+  return !locate(device_, reinterpret_cast<uint64_t>(table.ids)).host;
+}
+
 void Launcher::add_plan(const CopyPlan& plan, Backend backend) {
   std::vector<TensorCopy> aliased(plan.tensors.begin(), plan.tensors.end());
   bool host = false, pageable = false, device_to_host = true;
   for (TensorCopy& tensor : aliased) {
-    const Place src = locate(tensor.src.address), dst = locate(tensor.dst.address);
+    const Place src = locate(device_, tensor.src.address),
+                dst = locate(device_, tensor.dst.address);
     tensor.src.address = src.alias;
     tensor.dst.address = dst.alias;
     host |= src.host || dst.host;
@@ -127,12 +132,14 @@ bool Launcher::carry_ids(BlockTable& table, int64_t start, int64_t end) {
 
 void Launcher::launch() {
   if (!launch_.task_count) return;
-  const uint32_t usual = std::exchange(launch_touches_host_, false) ? kHostBlocks : kDeviceBlocks;
-  const uint32_t blocks = std::min(options_.block_quota ? options_.block_quota : usual,
-                                   (launch_.tiles + kBlockWarps - 1) / kBlockWarps);
+  const uint32_t threads = options_.block_threads ? options_.block_threads : kMostBlockThreads;
+  const uint32_t usual = std::exchange(launch_touches_host_, false) ? kHostThreads : kDeviceThreads;
+  const uint32_t warps = threads / kWarp;
+  const uint32_t blocks = std::min(options_.block_quota ? options_.block_quota : usual / threads,
+                                   (launch_.tiles + warps - 1) / warps);
+  const uint32_t unroll = options_.unroll ? options_.unroll : kDefaultUnroll;
   ids_.upload(stream_);
-  check(launch_copy(launch_, blocks, options_.unroll ? options_.unroll : kDefaultUnroll, stream_),
-        "launch the copy kernel");
+  check(launch_copy(launch_, blocks, threads, unroll, stream_), "launch the copy kernel");
   launch_.shape_count = launch_.task_count = launch_.tiles = 0;
 }
 

@@ -16,13 +16,15 @@ struct Options {
   Backend backend = Backend::automatic;
   uint32_t unroll = 0;
   uint32_t block_quota = 0;
+  uint32_t block_threads = 0;
+  bool ids_on_host = false;  // if the caller knows, which saves asking CUDA
 };
 
 class Launcher {
  public:
   // The device must be current, here and in `enqueue`. Each of the two staging buffers has
   // `staging_bytes`, and is allocated when it is first needed.
-  explicit Launcher(int64_t staging_bytes) : staging_bytes_(staging_bytes) {}
+  Launcher(int device, int64_t staging_bytes) : device_(device), staging_bytes_(staging_bytes) {}
   ~Launcher();
 
   // Waits only if IdRing::kSlots earlier launches are unfinished, or for pageable memory. The plans
@@ -35,6 +37,7 @@ class Launcher {
     Event filled = make_event(), drained = make_event();
   };
 
+  bool ids_on_device(const BlockTable& table) const;
   void add_plan(const CopyPlan& plan, Backend backend);
   void add_kernels(const CopyPlan& plan, bool host);
   bool carry_ids(BlockTable& table, int64_t start, int64_t end);
@@ -43,6 +46,7 @@ class Launcher {
   void stage_slab(const CopyPlan& pages, const Slab& slab);
   bool has_stages();
 
+  const int device_;
   const int64_t staging_bytes_;
   std::mutex mutex_;
   IdRing ids_;

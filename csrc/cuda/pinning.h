@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "cuda/runtime.h"
+#include "cuda/places.h"
 #include "plan.h"
 
 namespace pdxfer::cuda {
@@ -33,13 +33,14 @@ class Pinned {
     bool in_line = true;
     for (uint64_t at = address, end = address + bytes; at < end; at += left_in_piece(at)) {
       pieces.push_back(pin(at, std::min<int64_t>(left_in_piece(at), end - at)));
-      in_line &= locate(at).alias - at == locate(address).alias - address;
+      in_line &= ask_cuda_for_place(at).alias - at == ask_cuda_for_place(address).alias - address;
     }
     // Where a GPU has addresses of its own for host memory, a kernel needs them in one range.
     if (!in_line) {
       pieces.clear();
       pieces.push_back(pin(address, bytes));
     }
+    known_.emplace(device, address, bytes);
     pieces_ = std::move(pieces);
   }
 
@@ -47,6 +48,7 @@ class Pinned {
   ~Pinned() { close(); }
 
   void close() {
+    known_.reset();
     if (!pieces_.empty()) clean_up_on(device_, [&] { pieces_.clear(); });
   }
 
@@ -62,6 +64,7 @@ class Pinned {
 
   const int device_;
   std::vector<Piece> pieces_;
+  std::optional<KnownRange> known_;
 };
 
 }  // namespace pdxfer::cuda

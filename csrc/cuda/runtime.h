@@ -38,23 +38,42 @@ Function* driver_function(const char* name) {
 // would create a context on GPU 0, of some hundred megabytes, for a thread that had none.
 class DeviceScope {
  public:
-  explicit DeviceScope(int device) {
-    static auto* const get = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+  explicit DeviceScope(int device) : before_(current_context()) {
+    if (device == adopted_device_ && before_ == adopted_context_) return;
     static auto* const set = driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
-    set_ = set;
-    get(&before_);
     check(cudaSetDevice(device), "select the device");
     cudaThreadExchangeStreamCaptureMode(&capture_mode_);
+    restore_ = set;
   }
   DeviceScope(const DeviceScope&) = delete;
   ~DeviceScope() {
+    if (!restore_) return;
     cudaThreadExchangeStreamCaptureMode(&capture_mode_);
-    set_(before_);
+    restore_(before_);
+  }
+
+  // Does the same for good, on a thread of pdxfer's own. Its scopes then cost one call, not five.
+  static void adopt_thread(int device) {
+    check(cudaSetDevice(device), "select the device");
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    cudaThreadExchangeStreamCaptureMode(&mode);
+    adopted_device_ = device;
+    adopted_context_ = current_context();
   }
 
  private:
-  decltype(cuCtxSetCurrent)* set_;
-  CUcontext before_ = nullptr;
+  static CUcontext current_context() {
+    static auto* const get = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+    CUcontext context = nullptr;
+    get(&context);
+    return context;
+  }
+
+  static inline thread_local int adopted_device_ = -1;
+  static inline thread_local CUcontext adopted_context_ = nullptr;
+
+  const CUcontext before_;
+  decltype(cuCtxSetCurrent)* restore_ = nullptr;
   // In the default mode, polling an event ruins a graph that another thread is capturing.
   cudaStreamCaptureMode capture_mode_ = cudaStreamCaptureModeRelaxed;
 };
@@ -125,20 +144,6 @@ inline PinnedBytes allocate_pinned(size_t bytes) {
   void* memory;
   check(cudaHostAlloc(&memory, bytes, cudaHostAllocPortable), "allocate pinned memory");
   return PinnedBytes(static_cast<char*>(memory));
-}
-
-// What an address is, and the one by which a kernel reaches it: zero for pageable memory.
-struct Place {
-  bool host;
-  uint64_t alias;
-};
-
-inline Place locate(uint64_t address) {
-  cudaPointerAttributes found;
-  check(cudaPointerGetAttributes(&found, reinterpret_cast<void*>(address)), "look up an address");
-  if (found.type == cudaMemoryTypeUnregistered) return {true, 0};
-  if (found.type != cudaMemoryTypeHost) return {false, address};
-  return {true, reinterpret_cast<uint64_t>(found.devicePointer)};
 }
 
 }  // namespace pdxfer::cuda

@@ -164,6 +164,7 @@ void Engine::run() {
       rest();
     }
   }
+  closings_.clear();  // waits for each
 }
 
 bool Engine::turn() {
@@ -200,10 +201,31 @@ bool Engine::finish_closing() {
     } catch (const std::exception&) {
       // A device that has failed runs nothing more.
     }
-    slot.link->close();
-    publish({EventKind::closed, item.first, 0, ""});
+    close_elsewhere(item.first, std::move(slot.link));
     return true;
   });
+}
+
+// Destroying a worker on an RDMA card takes firmware commands and unpinning, during which the other
+// links must keep moving.
+void Engine::close_elsewhere(uint64_t id, std::shared_ptr<Link> link) {
+  auto close_link = [this, id, link]() mutable {
+    try {
+      link->executor().adopt_thread();
+    } catch (const std::exception&) {
+      // The worker must go even if the device has failed.
+    }
+    std::exchange(link, nullptr)->close();
+    publish({EventKind::closed, id, 0, ""});
+  };
+  std::erase_if(closings_, [](const std::future<void>& closing) {
+    return closing.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+  });
+  try {
+    closings_.push_back(std::async(std::launch::async, close_link));
+  } catch (const std::system_error&) {
+    close_link();  // There is no thread to spare.
+  }
 }
 
 void Engine::rest() {

@@ -2,6 +2,7 @@
 // peers keep getting answers, whatever Python is doing.
 #pragma once
 
+#include <future>
 #include <map>
 #include <mutex>
 #include <thread>
@@ -49,6 +50,7 @@ class Engine {
   bool turn();
   bool run_commands();
   bool finish_closing();
+  void close_elsewhere(uint64_t id, std::shared_ptr<Link> link);
   void rest();
   void poll(const timespec* timeout);
   void enqueue(std::function<void()> command);
@@ -66,6 +68,7 @@ class Engine {
   std::vector<Event> events_;
 
   std::map<uint64_t, Slot> slots_;
+  std::vector<std::future<void>> closings_;
   bool running_ = true;
   double last_work_ = 0;
   std::thread thread_;

@@ -40,7 +40,9 @@ struct LinkParts {
   std::shared_ptr<Connection> connection;
   Route route;
   Ring ring;
-  uint64_t scratch;  // a slot's worth of host memory for checksums, or 0 for none
+  // Host memory for checksums, or 0 for none. Both ends must have the same size.
+  uint64_t scratch;
+  int64_t scratch_bytes;
 };
 
 // Once the engine has it, only the engine's thread calls it, except for route().
@@ -51,7 +53,7 @@ class Link {
         route_(std::move(parts.route)),
         ring_(parts.ring),
         executor_(executor),
-        checksummer_(executor, parts.scratch, ring_.slot_bytes) {}
+        checksummer_(executor, parts.scratch, parts.scratch_bytes) {}
   virtual ~Link() = default;
 
   // Does a bounded amount of work, and returns whether there was any.
@@ -71,6 +73,13 @@ class Link {
  protected:
   void report(EventKind kind, uint64_t leg = 0, uint32_t piece = 0) {
     events_.push_back({kind, 0, leg, "", piece});
+  }
+
+  // Whether a submission now could hold up the engine's thread, and with it every other link.
+  bool device_is_full() {
+    if (!executor_.is_crowded()) return false;
+    executor_.finished();
+    return executor_.is_crowded();
   }
 
   // Returns a ticket that covers everything that this link has submitted.

@@ -2,6 +2,7 @@
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -82,6 +83,7 @@ void bind_ucx(nb::module_& module) {
              nb::gil_scoped_release release;
              self->connect(packed);
            })
+      .def("transports", [](Handle<Connection>& self) { return self->transports(); })
       .def("close", [](Handle<Connection>& self) { self->close(); }, NoGil());
 }
 
@@ -167,7 +169,7 @@ using RuleRow = std::tuple<Lane, std::optional<int64_t>>;
 void make_sender(Running<Sender>* self, Engine& engine, Executor& executor, const LinkParts& parts,
                  const std::vector<Handle<Registration>>& registrations,
                  const std::vector<RemoteRow>& rows, const std::vector<RuleRow>& rule_rows,
-                 uint64_t staging) {
+                 uint64_t staging, int64_t frame_bytes) {
   std::vector<std::shared_ptr<Registration>> locals;
   for (const auto& registration : registrations) locals.push_back(registration.target);
   std::vector<Remote> remotes;
@@ -176,7 +178,8 @@ void make_sender(Running<Sender>* self, Engine& engine, Executor& executor, cons
   }
   std::vector<LaneRule> rules;
   for (const auto& [lane, put_from] : rule_rows) rules.push_back({lane, put_from});
-  auto link = std::make_shared<Sender>(parts, executor, locals, remotes, rules, staging);
+  auto link = std::make_shared<Sender>(parts, executor, locals, remotes, rules,
+                                       Frames{staging, frame_bytes});
   new (self) Running<Sender>{link, &engine, engine.add(link)};
 }
 
@@ -186,11 +189,15 @@ void bind_links(nb::module_& module) {
           "__init__",
           [](LinkParts* self, Handle<Connection>& connection, const std::vector<Piece>& pieces,
              const std::vector<RouteTable>& tables, int64_t ring_slots, int64_t slot_bytes,
-             uint64_t scratch) {
-            new (self)
-                LinkParts{connection.target, {pieces, tables}, {ring_slots, slot_bytes}, scratch};
+             uint64_t scratch, int64_t scratch_bytes) {
+            new (self) LinkParts{connection.target,
+                                 {pieces, tables},
+                                 {ring_slots, slot_bytes},
+                                 scratch,
+                                 scratch_bytes};
           },
-          "connection"_a, "pieces"_a, "tables"_a, "ring_slots"_a, "slot_bytes"_a, "scratch"_a);
+          "connection"_a, "pieces"_a, "tables"_a, "ring_slots"_a, "slot_bytes"_a, "scratch"_a,
+          "scratch_bytes"_a);
   bind_link<Sender>(module, "Sender")
       .def("__init__", make_sender, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def("start", [](Running<Sender>& self, SourceHandle& source, uint64_t leg,
@@ -202,8 +209,8 @@ void bind_links(nb::module_& module) {
       .def(
           "__init__",
           [](Running<Receiver>* self, Engine& engine, Executor& executor, const LinkParts& parts,
-             uint64_t ring_address) {
-            auto link = std::make_shared<Receiver>(parts, executor, ring_address);
+             uint64_t ring_address, bool ring_on_gpu) {
+            auto link = std::make_shared<Receiver>(parts, executor, ring_address, ring_on_gpu);
             new (self) Running<Receiver>{link, &engine, engine.add(link)};
           },
           nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())

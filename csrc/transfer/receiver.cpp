@@ -21,12 +21,13 @@ void Receiver::stop(uint64_t leg) {
 
 bool Receiver::step() {
   sort_inbox();
-  const bool worked = admit_next();
+  const bool worked = admit_arrived();
   return finish_copies() || worked;
 }
 
 Urgency Receiver::urgency() const {
   if (!landings_.empty() || !stoppings_.empty()) return Urgency::polling;
+  if (arrived_[admitted_ % kWindow]) return Urgency::polling;  // The device is full.
   return in_stream_ ? Urgency::imminent : Urgency::asleep;
 }
 
@@ -41,18 +42,26 @@ void Receiver::sort_inbox() {
   }
 }
 
-bool Receiver::admit_next() {
-  std::optional<Notice> notice = std::exchange(arrived_[admitted_ % kWindow], std::nullopt);
-  if (!notice) return false;
-  if (!admitted_++) report(EventKind::connected);
-  std::shared_ptr<Grant> grant;
-  if (const auto found = grants_.find(notice->header.leg); found != grants_.end()) {
-    grant = found->second;
-    if (uses(*notice, Lane::put)) executor_.admit_remote_writes();
-    grant->admit(*notice, route_, ring_address_ + notice->header.slot * ring_.slot_bytes,
-                 scatters_);
-  }
-  landings_.push_back({std::move(*notice), std::move(grant), submit(scatters_, Reuse::later)});
+// A GPU scatters all the frames that have arrived in one launch.
+bool Receiver::admit_arrived() {
+  if (!arrived_[admitted_ % kWindow] || device_is_full()) return false;
+  const size_t first = landings_.size();
+  bool card_wrote = false;
+  do {
+    Notice notice = *std::exchange(arrived_[admitted_ % kWindow], std::nullopt);
+    if (!admitted_++) report(EventKind::connected);
+    std::shared_ptr<Grant> grant;
+    if (const auto found = grants_.find(notice.header.leg); found != grants_.end()) {
+      grant = found->second;
+      card_wrote |= uses(notice, Lane::put) || (ring_on_gpu_ && uses(notice, Lane::packed));
+      grant->admit(notice, route_, ring_address_ + notice.header.slot * ring_.slot_bytes,
+                   scatters_);
+    }
+    landings_.push_back({std::move(notice), std::move(grant), 0});
+  } while (executor_.is_asynchronous() && arrived_[admitted_ % kWindow]);
+  if (card_wrote) executor_.admit_remote_writes();
+  const Executor::Ticket ticket = submit(scatters_, Reuse::later);
+  for (size_t at = first; at < landings_.size(); ++at) landings_[at].ticket = ticket;
   return true;
 }
 

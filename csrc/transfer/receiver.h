@@ -12,8 +12,8 @@ namespace pdxfer {
 
 class Receiver final : public Link {
  public:
-  Receiver(LinkParts parts, Executor& executor, uint64_t ring_address)
-      : Link(std::move(parts), executor), ring_address_(ring_address) {}
+  Receiver(LinkParts parts, Executor& executor, uint64_t ring_address, bool ring_on_gpu)
+      : Link(std::move(parts), executor), ring_address_(ring_address), ring_on_gpu_(ring_on_gpu) {}
 
   void start(std::shared_ptr<Grant> grant);
   void stop(uint64_t leg) override;
@@ -33,11 +33,12 @@ class Receiver final : public Link {
   };
 
   void sort_inbox();
-  bool admit_next();
+  bool admit_arrived();
   bool finish_copies();
   void land(const Notice& notice, Grant& grant);
 
   const uint64_t ring_address_;
+  const bool ring_on_gpu_;
   std::unordered_map<uint64_t, std::shared_ptr<Grant>> grants_;
   std::array<std::optional<Notice>, kWindow> arrived_;
   std::deque<Landing> landings_;

@@ -5,8 +5,8 @@ namespace {
 
 // Sends take turns by the batch, so these bound how long a small request waits behind a large one:
 // about a millisecond for each. Every batch wakes decode, which makes smaller ones dear.
-constexpr int64_t kMappedBatchBytes = 8 << 20, kPutBatchBytes = 4 << 20;
-// A mapped batch counts as no more than a put one, so that a GPU has the next queued.
+constexpr int64_t kCopyBatchBytes = 8 << 20, kPutBatchBytes = 4 << 20;
+// A copied batch counts as no more than a put one, so that a GPU has the next queued.
 constexpr int64_t kMostBytesInFlight = 3 * kPutBatchBytes;
 // Each head of each row may become a put of its own, which UCX has to queue.
 constexpr int64_t kMostPuts = 32 << 10;
@@ -59,12 +59,12 @@ Send::Send(const Route& route, std::span<const LaneRule> rules, std::shared_ptr<
 
 Sender::Sender(LinkParts parts, Executor& executor,
                std::vector<std::shared_ptr<Registration>> locals, std::vector<Remote> remotes,
-               std::vector<LaneRule> rules, uint64_t staging)
+               std::vector<LaneRule> rules, Frames frames)
     : Link(std::move(parts), executor),
       locals_(std::move(locals)),
       remotes_(std::move(remotes)),
       rules_(std::move(rules)),
-      staging_(staging) {
+      frames_(frames) {
   for (const Remote& remote : remotes_) connection_->add_remote(remote.key);
   for (size_t piece = 0; piece < route_.pieces.size(); ++piece) {
     first_piece_.resize(route_.pieces[piece].layer + 1, piece);
@@ -92,12 +92,12 @@ void Sender::stop(uint64_t leg) {
 
 bool Sender::step() {
   bool worked = take_credits();
-  worked |= start_batch();
+  worked |= start_batches();
   return advance_batches() || worked;
 }
 
 Urgency Sender::urgency() const {
-  if (awaits_event_ || (!batches_.empty() && !batches_.back().flush)) return Urgency::polling;
+  if (awaits_device_ || (!batches_.empty() && !batches_.back().flush)) return Urgency::polling;
   if (!batches_.empty() || !slot_holders_.empty()) return Urgency::imminent;
   return turns_.empty() ? Urgency::asleep : Urgency::napping;
 }
@@ -120,9 +120,39 @@ bool Sender::take_credits() {
   return true;
 }
 
+// A GPU gets the ready batches in one launch. It gets no more than half of the ring, or the bytes
+// of one full batch, so that it has the next launch to work on while these travel.
+bool Sender::start_batches() {
+  fired_.clear();
+  awaits_device_ = (last_served_ || !turns_.empty()) && device_is_full();
+  if (awaits_device_) return false;
+  int64_t count = 0, bytes = 0, frame_bytes = 0;
+  while (plan_batch()) {
+    ++count;
+    bytes += batches_.back().bytes;
+    frame_bytes += batches_.back().slot_bytes;
+    const bool has_half_the_ring = frame_bytes && 2 * count >= ring_.slots;
+    if (!executor_.is_asynchronous() || has_half_the_ring || 2 * bytes > kCopyBatchBytes) break;
+  }
+  if (!count) return false;
+  submit(mapped_, Reuse::later);
+  const Executor::Ticket ticket = gather(frame_bytes);
+  planned_.clear();
+  for (auto batch = batches_.end() - count; batch != batches_.end(); ++batch) {
+    batch->ticket = ticket;
+  }
+  return true;
+}
+
+// The requests of one forward pass share an event for each layer.
+bool Sender::has_fired(uint64_t event) {
+  const auto [answer, is_new] = fired_.try_emplace(event);
+  if (is_new) answer->second = executor_.has_fired(event);
+  return answer->second;
+}
+
 // Gives the next send that has something ready one batch, if decode and the ring have room for it.
-bool Sender::start_batch() {
-  awaits_event_ = false;
+bool Sender::plan_batch() {
   // Only now, so that it lines up behind the sends that were granted during its turn.
   if (last_served_) turns_.push_back(std::move(last_served_));
   if (sequence_ - credited_ >= kWindow || bytes_in_flight_ >= kMostBytesInFlight ||
@@ -141,8 +171,8 @@ bool Sender::start_batch() {
       const std::optional<Source::Ready> ready = send.source->at(send.next_ready);
       if (!ready) break;
       if (size_t(ready->layer) >= route_.layers()) continue;
-      if (ready->event && !executor_.has_fired(ready->event)) {
-        awaits_event_ = true;
+      if (ready->event && !has_fired(ready->event)) {
+        awaits_device_ = true;
         break;
       }
       const size_t last = first_piece_[ready->layer + 1];
@@ -156,9 +186,6 @@ bool Sender::start_batch() {
     }
     if (send.pieces_left) last_served_ = batch.send;
 
-    submit(mapped_, Reuse::later);
-    batch.ticket = gather(batch.slot_bytes);
-    planned_.clear();
     if (batch.slot_bytes) {
       slot_holders_.push_back(sequence_);
       ++slots_used_;
@@ -205,7 +232,7 @@ bool Sender::fill(Batch& batch, size_t index, int64_t tokens) {
 int64_t Sender::rows_that_fit(const Batch& batch, const Piece& piece, Lane lane) const {
   if (batch.notice.entries.size() == kMostEntries) return 0;
   const int64_t all_heads = piece.copy.token_bytes();
-  const int64_t room = (lane == Lane::mapped ? kMappedBatchBytes : kPutBatchBytes) - batch.bytes;
+  const int64_t room = (lane == Lane::put ? kPutBatchBytes : kCopyBatchBytes) - batch.bytes;
   const int64_t rows = std::max<int64_t>(room, 0) / all_heads;
   switch (lane) {
     case Lane::put:
@@ -213,7 +240,7 @@ int64_t Sender::rows_that_fit(const Batch& batch, const Piece& piece, Lane lane)
       if (route_.tables[piece.table].is_state) return batch.puts < kMostPuts ? rows : 0;
       return std::min(rows, std::max<int64_t>(kMostPuts - batch.puts, 0) / piece.copy.heads);
     case Lane::packed:
-      return std::min(rows, (ring_.slot_bytes - batch.slot_bytes) / all_heads);
+      return std::min(rows, (frames_.bytes - batch.slot_bytes) / all_heads);
     default:
       return rows;
   }
@@ -238,8 +265,9 @@ void Sender::write(Batch& batch, const Piece& piece, const SourceRows& rows, Lan
       });
       break;
     case Lane::packed: {
-      const uint64_t slot = remotes_.back().mapped_at.value_or(staging_) +
-                            batch.notice.header.slot * ring_.slot_bytes;
+      const std::optional<uint64_t>& ring = remotes_.back().mapped_at;
+      const uint64_t slot = ring ? *ring + batch.notice.header.slot * ring_.slot_bytes
+                                 : frames_.address + batch.notice.header.slot * frames_.bytes;
       const Dense frame = Dense::in_slot(copy, start, end, slot + batch.slot_bytes);
       batch.slot_bytes += Dense::slot_bytes(copy, end - start);
       copy.dst = frame.view;
@@ -269,8 +297,9 @@ bool Sender::advance_batches() {
     const Remote& ring = remotes_.back();
     const bool puts_frame = batch.slot_bytes && !ring.mapped_at;
     if (puts_frame) {
-      const uint64_t offset = batch.notice.header.slot * ring_.slot_bytes;
-      connection_->put({staging_ + offset, ring.address + offset, batch.slot_bytes},
+      const uint64_t slot = batch.notice.header.slot;
+      connection_->put({frames_.address + slot * frames_.bytes,
+                        ring.address + slot * ring_.slot_bytes, batch.slot_bytes},
                        *locals_.back(), remotes_.size() - 1);
     }
     batch.flush = puts_frame || batch.puts ? connection_->flush() : 0;

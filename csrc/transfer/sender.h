@@ -47,12 +47,19 @@ struct Remote {
   std::optional<uint64_t> mapped_at;
 };
 
+// Where frames are gathered: in the peer's ring if that is mapped, and else in slots at `address`.
+// A frame has at most `bytes`, which may be less than a slot of the peer's holds.
+struct Frames {
+  uint64_t address;
+  int64_t bytes;
+};
+
 class Sender final : public Link {
  public:
   // The last of `locals` and of `remotes` is the ring, and `locals` has nothing else if no card
-  // can read the pool. `staging` is where frames are gathered unless the peer's ring is mapped.
+  // can read the pool.
   Sender(LinkParts parts, Executor& executor, std::vector<std::shared_ptr<Registration>> locals,
-         std::vector<Remote> remotes, std::vector<LaneRule> rules, uint64_t staging);
+         std::vector<Remote> remotes, std::vector<LaneRule> rules, Frames frames);
 
   // By the pieces' kind. Any thread may read them.
   std::span<const LaneRule> rules() const { return rules_; }
@@ -74,7 +81,9 @@ class Sender final : public Link {
   };
 
   bool take_credits();
-  bool start_batch();
+  bool start_batches();
+  bool plan_batch();
+  bool has_fired(uint64_t event);
   bool fill(Batch& batch, size_t piece, int64_t tokens);
   int64_t rows_that_fit(const Batch& batch, const Piece& piece, Lane lane) const;
   void write(Batch& batch, const Piece& piece, const SourceRows& rows, Lane lane, int64_t start,
@@ -87,7 +96,7 @@ class Sender final : public Link {
   std::vector<std::shared_ptr<Registration>> locals_;
   const std::vector<Remote> remotes_;
   const std::vector<LaneRule> rules_;
-  const uint64_t staging_;
+  const Frames frames_;
   std::vector<size_t> first_piece_;  // by layer, and one more
 
   std::unordered_map<uint64_t, std::shared_ptr<Send>> sends_;
@@ -101,7 +110,8 @@ class Sender final : public Link {
   int64_t bytes_in_flight_ = 0;
   uint64_t sequence_ = 0, credited_ = 0, slots_used_ = 0;
   std::deque<uint64_t> slot_holders_;  // the sequence numbers of frames that decode still needs
-  bool awaits_event_ = false;
+  std::unordered_map<uint64_t, bool> fired_;  // what the device said of each event in this step
+  bool awaits_device_ = false;
 };
 
 }  // namespace pdxfer

@@ -1,5 +1,6 @@
 #include "ucx/connection.h"
 
+#include <array>
 #include <chrono>
 
 namespace pdxfer {
@@ -58,6 +59,19 @@ void Connection::connect(const std::string& address) {
     static_cast<Connection*>(self)->note(status);
   };
   check(ucp_ep_create(worker_, &params, &endpoint_), "reach the peer");
+}
+
+std::vector<std::pair<std::string, std::string>> Connection::transports() const {
+  std::array<ucp_transport_entry_t, 64> entries;  // as many as an endpoint can have
+  ucp_ep_attr_t attributes{};
+  attributes.field_mask = UCP_EP_ATTR_FIELD_TRANSPORTS;
+  attributes.transports = {entries.data(), entries.size(), sizeof entries[0]};
+  check(ucp_ep_query(endpoint_, &attributes), "tell its transports");
+  std::vector<std::pair<std::string, std::string>> found;
+  for (const auto& entry : std::span(entries.data(), attributes.transports.num_entries)) {
+    found.emplace_back(entry.transport_name, entry.device_name);
+  }
+  return found;
 }
 
 size_t Connection::add_remote(const std::string& key) {

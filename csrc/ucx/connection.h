@@ -19,6 +19,8 @@ class Connection {
 
   std::string address() const;
   void connect(const std::string& address);
+  // The transport and the device of each way that UCX chose in connect().
+  std::vector<std::pair<std::string, std::string>> transports() const;
   // Returns a number that stands for the peer's memory in put(), which needs a key that is not
   // empty.
   size_t add_remote(const std::string& key);

@@ -12,90 +12,96 @@ from pdxfer.cache.pool import memory_of
 from pdxfer.decode.destination import Destination
 from pdxfer.errors import ProtocolError
 from pdxfer.transport.data import _ucx, gpu
-from pdxfer.transport.data.contexts import RING_SLOTS, SLOT_BYTES, Region, UcxContexts, ucx_errors
+from pdxfer.transport.data.chosen_path import ChosenPath
+from pdxfer.transport.data.contexts import Region, UcxContexts, ucx_errors
 from pdxfer.transport.data.local_socket import LocalSocket
 from pdxfer.transport.data.paths import UcxPath
-from pdxfer.transport.data.pieces import Staging, link_parts
+from pdxfer.transport.data.pieces import link_parts
+from pdxfer.transport.data.rings import Ring
 from pdxfer.transport.links import Links
 from pdxfer.transport.peer import Negotiated, Peer
-from pdxfer.transport.wire.messages import Hello, Keys, Ready, RemoteRegion, seal
+from pdxfer.transport.wire.messages import (
+    GpuRing,
+    Hello,
+    Keys,
+    LinkMessage,
+    Probe,
+    Probed,
+    Ready,
+    RemoteRegion,
+    SharedGpuMemory,
+    printable,
+    seal,
+)
+from pdxfer.unavailable import Unavailable
 
 
 class ReceiveLink:
     """Opens the pool and a ring to one prefill rank. `keys` tells that rank how to reach them."""
 
+    path: ChosenPath
+
     def __init__(
         self,
-        contexts: UcxContexts,
+        links: Links,
         negotiated: Negotiated,
         local_host: str,
-        lock: "threading.RLock",
+        unmappable: Unavailable | None,
     ) -> None:
-        """It may be slow: the first link on a path registers the pool."""
-        self._contexts, self._route = contexts, negotiated.route
-        self._lock = lock
+        """It may be slow: the first link on a path registers the pool.
+
+        `unmappable` is why a prefill on this host cannot write the pool with its GPU.
+        """
+        contexts = self._contexts = links.contexts
+        self._route, self._lock = negotiated.route, links.lock
         self._receiver: _ucx.Receiver | None = None
         self.one_sided = True
         self.writer_on_gpu = False
         self.local_socket: LocalSocket | None = None
+        both_have_cards = contexts.has_card and negotiated.peer_has_card
+        cards_because = unmappable if both_have_cards and negotiated.lane != "mapped" else None
         with contextlib.ExitStack() as held:
-            self._ring = Staging(contexts, RING_SLOTS * SLOT_BYTES, shared=True)
-            held.callback(self._ring.close)
-            scratch = Staging(contexts, SLOT_BYTES) if negotiated.checksums else None
-            if scratch:
-                held.callback(scratch.close)
-            regions = [*contexts.regions, Region.of(self._ring.memory)]
-            token = None
-            if negotiated.rendezvous and negotiated.transport == "auto":
-                fds = [region.fd for region in regions if region.fd is not None]
-                if reached := LocalSocket.reach(negotiated.rendezvous, fds):
-                    self.local_socket, token = reached
-                    held.callback(self.local_socket.close)
-            self._ring.memory.close_fd()
-
-            path = UcxPath.to_peer(negotiated, local_host, self.local_socket)
-            context, self._connection = contexts.open(path)
+            buffers = held.enter_context(contextlib.ExitStack())  # They outlive the connection.
+            if not cards_because and (reached := _reach(negotiated)):
+                self.local_socket = reached
+                held.callback(reached.close)
+            path = UcxPath.to_peer(
+                negotiated, local_host, self.local_socket, rdma_on_this_host=bool(cards_because)
+            )
+            self._context, self._connection = contexts.open(path)
             held.callback(self._connection.close)
-            registrations = [*context.registrations, context.register(regions[-1])]
-            held.callback(registrations.clear)
-            if context.unregistered and context.medium != "host" and negotiated.lane == "auto":
-                gpu.warn_of_staging(context.unregistered)
-            keys: list[bytes | None] = (
-                [None] * len(contexts.regions) if context.unregistered else []
+            unregistered = self._context.unregistered
+            if unregistered and self._context.medium != "host" and negotiated.lane == "auto":
+                gpu.warn_of_staging(unregistered)
+
+            self._scratch = links.rings.scratch(buffers) if negotiated.checksums else None
+            self._host_ring, self._gpu_ring = links.rings.for_receiving(
+                buffers,
+                may_be_large=_gains_from_large_slots(
+                    contexts, negotiated, self.local_socket, unmappable
+                ),
+                gpudirect=None if unregistered else self._context,
             )
-            keys += [seal(registration.key()) for registration in registrations]
-            *remote_pool, remote_ring = (
-                RemoteRegion(
-                    address=region.address,
-                    size=region.size,
-                    key=key,
-                    on_gpu=region.on_gpu,
-                    shared=bool(token) and region.fd is not None,
-                    ipc=gpu.share(contexts.copier, region.address, region.size)
-                    if token and region.on_gpu
-                    else None,
-                )
-                for region, key in zip(regions, keys, strict=True)
-            )
-            pieces, views = self._describe_pieces()
-            self._parts = link_parts(
-                self._connection,
-                self._route,
-                pieces,
-                ring_slots=RING_SLOTS,
-                slot_bytes=SLOT_BYTES,
-                scratch=scratch,
-            )
+            token = None
+            if self.local_socket:
+                regions = [*contexts.regions, self._host_ring.buffer.region]
+                token = self.local_socket.hand_over([r.fd for r in regions if r.fd is not None])
+            self._host_ring.buffer.close_fd()
+
+            self._pieces, views = self._describe_pieces()
+            self._parts(self._host_ring)  # This refuses rows that no slot holds.
             self.keys = Keys(
                 worker=seal(self._connection.address()),
-                regions=remote_pool,
-                ring=remote_ring,
-                ring_slots=RING_SLOTS,
-                slot_bytes=SLOT_BYTES,
+                regions=self._describe_pool(unmappable),
+                ring=self._describe_ring(self._host_ring),
+                ring_slots=self._host_ring.shape.slots,
+                slot_bytes=self._host_ring.shape.slot_bytes,
+                gpu_ring=self._describe_gpu_ring(),
                 blocks=memory_of(contexts.pool).table_blocks,
                 views=np.array(views, "<i8").tobytes(),
                 token=token,
                 sees_process=bool(self.local_socket and self.local_socket.process),
+                why_cards_on_one_host=printable(cards_because.reason) if cards_because else "",
             )
             self._held = held.pop_all()
 
@@ -103,10 +109,15 @@ class ReceiveLink:
         """Hands the connection to the engine."""
         if self._receiver:
             raise ProtocolError("Prefill said twice that it is ready.")
+        ring = self._gpu_ring if ready.uses_gpu_ring else self._host_ring
+        if not ring:
+            raise ProtocolError("Prefill chose a ring on the GPU, and was offered none.")
         self.one_sided, self.writer_on_gpu = ready.one_sided, ready.on_gpu
         self._connection.connect(ready.worker)
-        executor = self._contexts.copier.executor
-        self._receiver = _ucx.Receiver(engine, executor, self._parts, self._ring.memory.address)
+        self.path = self._context.inspect(self._connection)
+        executor, region = self._contexts.copier.executor, ring.buffer.region
+        parts = self._parts(ring)
+        self._receiver = _ucx.Receiver(engine, executor, parts, region.address, region.on_gpu)
         return self._receiver
 
     def start(self, leg: int, destination: Destination) -> _ucx.Grant:
@@ -146,6 +157,42 @@ class ReceiveLink:
     def close(self) -> None:
         self._held.close()
 
+    def _parts(self, ring: Ring[Any]) -> _ucx.LinkParts:
+        return link_parts(
+            self._connection, self._route, self._pieces, ring=ring.shape, scratch=self._scratch
+        )
+
+    def _describe_pool(self, unmappable: Unavailable | None) -> list[RemoteRegion]:
+        described, context = [], self._context
+        for number, region in enumerate(self._contexts.regions):
+            remote = self._describe(
+                region, None if context.unregistered else context.registrations[number]
+            )
+            if self.local_socket and region.on_gpu and unmappable:
+                remote.ipc = SharedGpuMemory(refusal=printable(unmappable.reason))
+            elif self.local_socket and region.on_gpu:
+                remote.ipc = gpu.share(self._contexts.copier, region.address, region.size)
+            described.append(remote)
+        return described
+
+    def _describe_ring(self, ring: Ring[Any]) -> RemoteRegion:
+        return self._describe(ring.buffer.region, ring.buffer.register(self._context))
+
+    def _describe_gpu_ring(self) -> GpuRing | None:
+        if not (ring := self._gpu_ring):
+            return None
+        region = self._describe_ring(ring)
+        return GpuRing(region=region, slots=ring.shape.slots, slot_bytes=ring.shape.slot_bytes)
+
+    def _describe(self, region: Region, registration: _ucx.Registration | None) -> RemoteRegion:
+        return RemoteRegion(
+            address=region.address,
+            size=region.size,
+            key=seal(registration.key()) if registration else None,
+            on_gpu=region.on_gpu,
+            shared=self.on_this_host and region.fd is not None,
+        )
+
     def _describe_pieces(self) -> tuple[list[_ucx.Piece], list[tuple[int, ...]]]:
         """The route's destinations, for this engine and for prefill."""
         views = memory_of(self._contexts.pool).views
@@ -160,16 +207,81 @@ class ReceiveLink:
         return pieces, described
 
 
-def set_up_link(links: Links, peer: Peer[ReceiveLink, Any], message: Hello | Keys | Ready) -> None:
-    """Decode makes its end after the Hello and sends its Keys. Prefill's Ready starts the link."""
-    if isinstance(message, Hello) and (negotiated := peer.negotiated):
-        links.build(
-            peer,
-            make=lambda local_host: ReceiveLink(links.contexts, negotiated, local_host, links.lock),
-            then=lambda link: peer.send(link.keys),
-        )
+def set_up_link(links: Links, peer: Peer[ReceiveLink, Any], message: LinkMessage) -> None:
+    """Decode makes its end after the Hello and sends its Keys. Prefill's Ready starts the link.
+
+    If prefill's GPU may map the pool, a Probe and its answer come first, since the path that the
+    Keys describe depends on them.
+    """
+    negotiated, offset = peer.negotiated, peer.probe_offset
+    assert negotiated, "other messages are taken only after the hello"
+    if isinstance(message, Hello) and _may_be_mapped_by_gpu(negotiated):
+        links.in_background(peer, lambda: _try_mapping(links, peer, negotiated))
+    elif isinstance(message, Hello):
+        _build(links, peer, negotiated, find_unmappable=lambda: None)
+    elif isinstance(message, Probed) and offset is not None:
+        _build(links, peer, negotiated, lambda: links.probes.check(offset, message))
     elif isinstance(message, Ready) and peer.link:
         with ucx_errors():
             links.add_running(peer, peer.link.run(links.engine, message))
+        peer.link.path.log(peer)
     else:
         raise ProtocolError(f"{peer} sent {type(message).__name__}, which is not its to send.")
+
+
+def _build(
+    links: Links,
+    peer: Peer[ReceiveLink, Any],
+    negotiated: Negotiated,
+    find_unmappable: Callable[[], Unavailable | None],
+) -> None:
+    links.build(
+        peer,
+        make=lambda local_host: ReceiveLink(links, negotiated, local_host, find_unmappable()),
+        then=lambda link: peer.send(link.keys),
+    )
+
+
+def _reach(negotiated: Negotiated) -> LocalSocket | None:
+    if negotiated.rendezvous and negotiated.transport == "auto":
+        return LocalSocket.reach(negotiated.rendezvous)
+    return None
+
+
+def _may_be_mapped_by_gpu(negotiated: Negotiated) -> bool:
+    knows_probes = "mapping probes" in negotiated.peer_knows
+    return negotiated.peer_on_gpu and knows_probes and negotiated.lane in ("auto", "mapped")
+
+
+def _try_mapping(links: Links, peer: Peer[ReceiveLink, Any], negotiated: Negotiated) -> None:
+    """Sends a Probe, or goes on to the Keys if the answer is plain without one."""
+    outcome: Probe | Unavailable | None = None
+    if local_socket := _reach(negotiated):
+        local_socket.close()  # The link makes one of its own, if it stays off the cards.
+        if not local_socket.process:
+            outcome = gpu.UNWATCHED
+        elif links.contexts.copier.on_gpu:
+            outcome = links.probes.offer(links.contexts.regions)
+    with links.lock:
+        if peer.error:
+            return
+        if isinstance(outcome, Probe):
+            peer.probe_offset = outcome.memory.offset
+            peer.send(outcome)
+        else:
+            _build(links, peer, negotiated, lambda: outcome)
+
+
+def _gains_from_large_slots(
+    contexts: UcxContexts,
+    negotiated: Negotiated,
+    local_socket: LocalSocket | None,
+    unmappable: Unavailable | None,
+) -> bool:
+    """Whether frames will pass through the ring, with a GPU's launch for each at either end."""
+    pool_is_shared = all(region.on_gpu or region.fd is not None for region in contexts.regions)
+    is_mapped = local_socket and _may_be_mapped_by_gpu(negotiated) and pool_is_shared
+    if (is_mapped and not unmappable) or negotiated.lane in ("mapped", "put"):
+        return False
+    has_gpu = contexts.copier.on_gpu or negotiated.peer_on_gpu
+    return has_gpu and "large slots" in negotiated.peer_knows

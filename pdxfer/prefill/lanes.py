@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from pdxfer.errors import Unsupported
 from pdxfer.transport.data._ucx import Lane
-from pdxfer.transport.data.contexts import Medium
+from pdxfer.transport.data.chosen_path import Medium
 from pdxfer.transport.wire.messages import LaneChoice
 from pdxfer.unavailable import Unavailable
 

@@ -16,13 +16,22 @@ from pdxfer.errors import InvalidBlocks, ProtocolError
 from pdxfer.prefill.lanes import LaneRule
 from pdxfer.prefill.source import Source
 from pdxfer.transport.data import _ucx, gpu
-from pdxfer.transport.data.contexts import Medium, Region, UcxContexts
 from pdxfer.transport.data.local_socket import LocalSocket
 from pdxfer.transport.data.paths import UcxPath
-from pdxfer.transport.data.pieces import Staging, link_parts
+from pdxfer.transport.data.pieces import link_parts
+from pdxfer.transport.data.rings import RingShape
 from pdxfer.transport.links import Links
 from pdxfer.transport.peer import Negotiated, Peer
-from pdxfer.transport.wire.messages import Grant, Hello, Keys, Ready, seal
+from pdxfer.transport.wire.messages import (
+    Grant,
+    Hello,
+    Keys,
+    LinkMessage,
+    Probe,
+    Ready,
+    RemoteRegion,
+    seal,
+)
 from pdxfer.transport.wire.routes import Piece
 from pdxfer.unavailable import Unavailable
 
@@ -37,7 +46,7 @@ class SendLink:
 
     def __init__(
         self,
-        contexts: UcxContexts,
+        links: Links,
         negotiated: Negotiated,
         keys: Keys,
         local_host: str,
@@ -45,34 +54,37 @@ class SendLink:
         memfds: Sequence[FileIO],
     ) -> None:
         """Takes over the local socket. It may be slow: it maps decode's pool."""
+        contexts = links.contexts
         self._contexts, self._negotiated, self._keys = contexts, negotiated, keys
         with contextlib.ExitStack() as held:
             if local_socket:
-                held.callback(
-                    local_socket.close
-                )  # last of all, as it says that no write can follow
+                # It is closed last of all, as that says that no write can follow.
+                held.callback(local_socket.close)
             self._mappings = self._map(memfds)
             held.callback(self._mappings.clear)
-            if ring := self._mappings[-1]:
-                held.callback(contexts.copier.pin(ring.address, ring.size).close)
             self._reached = [self._reach(number, held) for number in range(len(keys.regions))]
-            self._staging = Staging(contexts, keys.slot_bytes * (1 if ring else keys.ring_slots))
-            held.callback(self._staging.close)
-            scratch = Staging(contexts, keys.slot_bytes) if negotiated.checksums else None
-            if scratch:
-                held.callback(scratch.close)
+            buffers = held.enter_context(contextlib.ExitStack())  # They outlive the connection.
+            if mapped_ring := self._mappings[-1]:
+                buffers.callback(contexts.copier.pin(mapped_ring.address, mapped_ring.size).close)
 
             self._context, self._connection = contexts.open(self._path(local_host, local_socket))
             held.callback(self._connection.close)
             self._connection.connect(keys.worker)
-            pieces, self._rules = self._plan_pieces(self._context.medium)
+            self.path = self._context.inspect(self._connection)
+            self._medium = self.path.medium
+
+            self._gpu_ring = keys.gpu_ring if self._medium == "rdma" else None
+            self._ring, ring = self._choose_ring()
+            self._staging, self._frame_bytes = links.rings.for_sending(
+                ring,
+                buffers,
+                is_mapped=bool(mapped_ring),
+                gpudirect=self._context if not self._why_no_card_reads_pool() else None,
+            )
+            scratch = links.rings.scratch(buffers) if negotiated.checksums else None
+            pieces, self._rules = self._plan_pieces()
             self._parts = link_parts(
-                self._connection,
-                negotiated.route,
-                pieces,
-                ring_slots=keys.ring_slots,
-                slot_bytes=keys.slot_bytes,
-                scratch=scratch,
+                self._connection, negotiated.route, pieces, ring=ring, scratch=scratch
             )
             self._held = held.pop_all()
 
@@ -82,10 +94,14 @@ class SendLink:
 
     def ready_message(self) -> Ready:
         # Decode cannot cut puts on one host, so it must not free a ring that they may still reach.
-        puts_frames = self._context.medium == "host" and not self._mappings[-1]
+        puts_frames = self._medium == "host" and not self._mappings[-1]
         one_sided = puts_frames or any(rule.one_sided for rule in self._rules)
-        on_gpu = self._contexts.pool.device.type == "cuda"
-        return Ready(worker=seal(self._connection.address()), one_sided=one_sided, on_gpu=on_gpu)
+        return Ready(
+            worker=seal(self._connection.address()),
+            one_sided=one_sided,
+            on_gpu=self._contexts.copier.on_gpu,
+            uses_gpu_ring=self._gpu_ring is not None,
+        )
 
     def run(self, engine: _ucx.Engine) -> _ucx.Sender:
         """Hands the connection to the engine."""
@@ -93,15 +109,15 @@ class SendLink:
         addresses = [None if isinstance(at, Unavailable) else at.address for at in self._reached]
         addresses.append(ring.address if ring else None)
         remotes = [
-            (region.key or b"", region.address, at)
-            for region, at in zip([*self._keys.regions, self._keys.ring], addresses, strict=True)
+            (self._usable_key(region), region.address, at)
+            for region, at in zip([*self._keys.regions, self._ring], addresses, strict=True)
         ]
-        staging = self._staging.memory
-        ours = [*self._context.registrations, self._context.register(Region.of(staging))]
+        ours = [*self._context.registrations, self._staging.register(self._context)]
         executor = self._contexts.copier.executor
         rules = [(rule.lane, rule.put_from) for rule in self._rules]
+        staging = self._staging.region.address
         self._sender = _ucx.Sender(
-            engine, executor, self._parts, ours, remotes, rules, staging.address
+            engine, executor, self._parts, ours, remotes, rules, staging, self._frame_bytes
         )
         return self._sender
 
@@ -129,10 +145,6 @@ class SendLink:
     def _map(self, memfds: Sequence[FileIO]) -> list[HostMemory | None]:
         """One entry for each of decode's regions, and the last for its ring."""
         keys, files = self._keys, list(memfds)
-        if not keys.ring.key:
-            raise ProtocolError("Decode's ring has no key.")
-        if keys.ring.size < keys.ring_slots * keys.slot_bytes:
-            raise ProtocolError(f"Decode's ring of {keys.ring.size} bytes cannot hold its slots.")
         mappings: list[HostMemory | None] = []
         for region in (*keys.regions, keys.ring):
             mapping = None
@@ -168,10 +180,14 @@ class SendLink:
                 refusal,
             )
         return UcxPath.to_peer(
-            self._negotiated, local_host, local_socket, cross_process_copy=not refusal
+            self._negotiated,
+            local_host,
+            local_socket,
+            cross_process_copy=not refusal,
+            rdma_on_this_host=bool(self._keys.why_cards_on_one_host),
         )
 
-    def _plan_pieces(self, medium: Medium) -> tuple[list[_ucx.Piece], list[LaneRule]]:
+    def _plan_pieces(self) -> tuple[list[_ucx.Piece], list[LaneRule]]:
         """The route's pieces, and the lane of each kind of them.
 
         Pieces of one kind differ only in their addresses, so the engine measures runs on one.
@@ -192,7 +208,7 @@ class SendLink:
                     copy=copy_row(src=src, dst=dst, heads=piece.heads),
                     layer=piece.layer,
                     table=piece.table,
-                    kind=kinds.setdefault((self._rule(region, medium), shape), len(kinds)),
+                    kind=kinds.setdefault((self._rule(region), shape), len(kinds)),
                     src_region=self._contexts.region_of[piece.layer, piece.tensor.name],
                     dst_region=region,
                 )
@@ -213,24 +229,49 @@ class SendLink:
                 return view
         raise ProtocolError(f"Decode's layer {piece.layer} lies outside its registered memory.")
 
-    def _rule(self, number: int, medium: Medium) -> LaneRule:
-        elsewhere = Unavailable(f"decode is reached over {medium}")
+    def _choose_ring(self) -> tuple[RemoteRegion, RingShape]:
+        keys, on_gpu = self._keys, self._gpu_ring
+        region = on_gpu.region if on_gpu else keys.ring
+        shape = RingShape(keys.ring_slots, keys.slot_bytes)
+        if on_gpu:
+            shape = RingShape(on_gpu.slots, on_gpu.slot_bytes)
+        if not self._usable_key(region):
+            raise ProtocolError("Decode's ring has no key.")
+        if region.size < shape.size:
+            raise ProtocolError(f"Decode's ring of {region.size} bytes cannot hold its slots.")
+        return region, shape
+
+    def _usable_key(self, region: RemoteRegion) -> bytes:
+        """Off RDMA, UCX would emulate a put into GPU memory with blocking copies."""
+        return b"" if region.on_gpu and self._medium != "rdma" else region.key or b""
+
+    def _why_no_card_reads_pool(self) -> Unavailable | None:
+        if self._contexts.copier.on_gpu and self._context.medium == "rdma" != self._medium:
+            return Unavailable("a put reaches GPU memory only over RDMA, and UCX chose TCP")
+        return self._context.unregistered
+
+    def _rule(self, number: int) -> LaneRule:
+        medium, cards_because = self._medium, self._keys.why_cards_on_one_host
+        elsewhere = Unavailable(cards_because or f"decode is reached over {medium}")
         reached = self._reached[number] if medium == "host" else elsewhere
         unmapped = reached if isinstance(reached, Unavailable) else None
-        no_puts = self._context.unregistered
-        if not no_puts and not self._keys.regions[number].key:
+        no_puts = self._why_no_card_reads_pool()
+        if not no_puts and not self._usable_key(self._keys.regions[number]):
             no_puts = Unavailable(f"decode's GPU memory takes no puts over {medium}")
         if unmapped and no_puts and self._negotiated.lane == "auto":
             gpu.warn_of_staging(unmapped if medium == "host" else no_puts)
         return LaneRule.choose(self._negotiated.lane, medium, unmapped, no_puts)
 
 
-def set_up_link(links: Links, peer: Peer[SendLink, Any], message: Hello | Keys | Ready) -> None:
+def set_up_link(links: Links, peer: Peer[SendLink, Any], message: LinkMessage) -> None:
     """Prefill makes its end once decode has sent its Keys, and answers with Ready."""
     if isinstance(message, Hello):
-        return
+        return None
     negotiated = peer.negotiated
-    if isinstance(message, Ready) or not negotiated or peer.has_no_data:
+    if isinstance(message, Probe) and peer.probe_offset is None and peer.listener:
+        peer.probe_offset = message.memory.offset
+        return links.in_background(peer, lambda: _answer(links, peer, message))
+    if not isinstance(message, Keys) or not negotiated or peer.has_no_data:
         raise ProtocolError(f"{peer} sent {type(message).__name__}, which is not its to send.")
     local_socket, fds = None, list[int]()
     if message.token is not None:
@@ -242,7 +283,7 @@ def set_up_link(links: Links, peer: Peer[SendLink, Any], message: Hello | Keys |
 
     def make(local_host: str) -> SendLink:
         try:
-            return SendLink(links.contexts, negotiated, message, local_host, local_socket, memfds)
+            return SendLink(links, negotiated, message, local_host, local_socket, memfds)
         finally:
             for file in memfds:
                 file.close()
@@ -251,6 +292,14 @@ def set_up_link(links: Links, peer: Peer[SendLink, Any], message: Hello | Keys |
         ready = link.ready_message()
         links.add_running(peer, link.run(links.engine))
         peer.send(ready)
+        link.path.log(peer)
         log.info("The lane to %s is %s.", peer, link.lanes)
 
     links.build(peer, make, run)
+
+
+def _answer(links: Links, peer: Peer[SendLink, Any], probe: Probe) -> None:
+    answer = links.probes.write(probe)
+    with links.lock:
+        if not peer.error:
+            peer.send(answer)

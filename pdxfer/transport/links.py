@@ -13,6 +13,8 @@ from pdxfer.transport.control.addresses import interface_for
 from pdxfer.transport.control.reactor import Reactor
 from pdxfer.transport.data import _ucx
 from pdxfer.transport.data.contexts import UcxContexts, ucx_errors
+from pdxfer.transport.data.probes import Probes
+from pdxfer.transport.data.rings import Rings
 from pdxfer.transport.options import Options
 from pdxfer.transport.peer import Link, LinkT, Peer
 
@@ -26,6 +28,8 @@ class Links:
     def __init__(self, pool: KVPool, options: Options, reactor: Reactor) -> None:
         self.lock, self._reactor = reactor.lock, reactor
         self.contexts = UcxContexts(pool, options.devices)
+        self.rings = Rings(self.contexts.copier)
+        self.probes = Probes(self.contexts.copier)
         self.engine = _ucx.Engine()
         # Mapping or pinning a large pool takes seconds, and so does undoing it. No peer must wait.
         self._builder = ThreadPoolExecutor(1, "pdxfer-link")
@@ -42,24 +46,37 @@ class Links:
         peer.has_begun_link = True
 
         def work() -> None:
+            descriptors.check_room(f"a link to {peer}")
+            link = make(interface_for(peer.local_host, peer.connection.peer_host))
+            with self.lock:
+                if peer.error:
+                    return link.close()
+                peer.link = link
+                then(link)
+
+        self.in_background(peer, work)
+
+    def in_background(self, peer: AnyPeer, work: Callable[[], None]) -> None:
+        """Runs `work` without the lock, after all earlier work. A failure drops the peer."""
+
+        def guarded() -> None:
             if peer.error:
-                return None
+                return
             try:
-                descriptors.check_room(f"a link to {peer}")
                 with ucx_errors():
-                    link = make(interface_for(peer.local_host, peer.connection.peer_host))
-                    with self.lock:
-                        if peer.error:
-                            return link.close()
-                        peer.link = link
-                        then(link)
+                    work()
             except Exception as error:
                 cause = error if isinstance(error, PdxferError) else TransportError(repr(error))
                 with self.lock:
                     peer.drop_at = -math.inf, cause
                 self._reactor.tick_soon()
 
-        self._builder.submit(work)
+        self._builder.submit(guarded)
+
+    def require_rdma(self, with_puts: bool) -> None:
+        """Raises Unsupported unless the cards work. The role has not started, so it may wait."""
+        # Registering GPU memory changes the current device, so it stays off the caller's thread.
+        self._builder.submit(self.contexts.require_rdma, with_puts).result()
 
     def add_running(self, peer: AnyPeer, running: EngineLink) -> None:
         """Records that the engine has the peer's link, and will report on it."""
@@ -95,4 +112,5 @@ class Links:
 
     def close(self) -> None:
         self.engine.close_descriptors()
+        self.probes.close()
         self.contexts.close()

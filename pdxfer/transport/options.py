@@ -8,8 +8,8 @@ from pdxfer.checks import choice, flag, seconds, text_list, user_path
 from pdxfer.errors import AddressUnavailable, InvalidArgument
 from pdxfer.transport.control.addresses import Address, ip_of
 from pdxfer.transport.control.auth import SharedKey
+from pdxfer.transport.data import rdma
 from pdxfer.transport.data.contexts import check_network_works
-from pdxfer.transport.data.paths import check_rdma
 from pdxfer.transport.wire.messages import LaneChoice, Transport
 
 
@@ -62,7 +62,7 @@ class Options:
         if self.transport != "auto":
             check_network_works()
         if self.transport == "rdma":
-            check_rdma()
+            rdma.check_ports(self.devices)
 
     def check_may_listen(self, address: Address) -> Address:
         """Returns the address resolved."""

@@ -8,6 +8,7 @@ from typing import Generic, Protocol, TypeVar
 from pdxfer.errors import PdxferError
 from pdxfer.transport.control.addresses import Address
 from pdxfer.transport.control.connection import ControlConnection
+from pdxfer.transport.data.chosen_path import ChosenPath
 from pdxfer.transport.data.local_socket import LocalListener
 from pdxfer.transport.wire.messages import LaneChoice, Message, Transport, encode
 from pdxfer.transport.wire.routes import Rank, Route
@@ -16,6 +17,9 @@ from pdxfer.waiting import Signal
 
 class Link(Protocol):
     """One end of the data path."""
+
+    path: ChosenPath
+    """It is known by the time that the peer is connected."""
 
     def close(self) -> None:
         """Frees what it holds. The engine has closed its end, or never had it."""
@@ -35,6 +39,9 @@ class Negotiated:
     lane: LaneChoice
     checksums: bool
     rendezvous: str | None
+    peer_knows: frozenset[str] = frozenset()
+    peer_on_gpu: bool = False
+    peer_has_card: bool = False
 
 
 class Peer(Generic[LinkT, LegT]):
@@ -59,6 +66,8 @@ class Peer(Generic[LinkT, LegT]):
         self.local_host: str | None = None
         """The address of this host that it called, if it called one in particular."""
         self.link: LinkT | None = None
+        self.probe_offset: int | None = None
+        """Where in decode's GPU memory the mapping is tried, once that has been asked for."""
         self.has_begun_link = False
         self.connected = False
         """Whether a request could start moving at once."""

@@ -33,11 +33,20 @@ from pdxfer.transport.forks import disown_in_children
 from pdxfer.transport.links import Links
 from pdxfer.transport.options import Options
 from pdxfer.transport.peer import LegT, LinkT, Negotiated, Peer
-from pdxfer.transport.stats import Tally
+from pdxfer.transport.stats import PathStats, Tally
 from pdxfer.transport.wire import messages
 from pdxfer.transport.wire.compatibility import check_compatible
 from pdxfer.transport.wire.features import FEATURES, check_peer_knows, features_of
-from pdxfer.transport.wire.messages import Goodbye, Hello, Keys, Message, Ready
+from pdxfer.transport.wire.messages import (
+    Goodbye,
+    Hello,
+    Keys,
+    LinkMessage,
+    Message,
+    Probe,
+    Probed,
+    Ready,
+)
 from pdxfer.transport.wire.routes import Rank, Route
 from pdxfer.waiting import Signal
 
@@ -72,7 +81,7 @@ class RoleProtocol(Protocol[LinkT, LegT]):
 class Peers(Generic[LinkT, LegT]):
     """Everything but the constructor, `start` and `shut_down` runs under the reactor's lock.
 
-    `set_up_link` is given the messages that make a data path: a peer's Hello, Keys and Ready.
+    `set_up_link` is given the messages that make a data path, from a peer's Hello to its Ready.
     """
 
     def __init__(
@@ -80,7 +89,7 @@ class Peers(Generic[LinkT, LegT]):
         pool: KVPool,
         options: Options,
         protocol: RoleProtocol[LinkT, LegT],
-        set_up_link: Callable[[Links, Peer[LinkT, LegT], Hello | Keys | Ready], None],
+        set_up_link: Callable[[Links, Peer[LinkT, LegT], LinkMessage], None],
     ) -> None:
         self.options, self.protocol, self._set_up_link = options, protocol, set_up_link
         self.closed = False
@@ -102,6 +111,8 @@ class Peers(Generic[LinkT, LegT]):
 
     def start(self, listen: str | None) -> None:
         try:
+            if self.options.transport == "rdma":
+                self.links.require_rdma(with_puts=self.options.lane == "put")
             if listen is not None:
                 self._listen(Address.parse(listen, listening=True))
             self.reactor.start()
@@ -115,6 +126,15 @@ class Peers(Generic[LinkT, LegT]):
 
     def disown(self) -> None:
         self.reactor.disown()
+
+    def paths(self) -> dict[str, PathStats]:
+        return {
+            peer.name: PathStats(
+                medium=peer.link.path.medium, transports=list(peer.link.path.transports)
+            )
+            for peer in self._peers.values()
+            if peer.connected and peer.link
+        }
 
     def dialled(self, address: Address) -> Peer[LinkT, LegT] | None:
         return self._dialled.get(address)
@@ -188,7 +208,7 @@ class Peers(Generic[LinkT, LegT]):
                 case _ if not peer.negotiated:
                     # It sent this before it learned that its old connection had ended.
                     raise PeerLost(f"This {self._role} has restarted, or has dropped {peer}.")
-                case Keys() | Ready() as message:
+                case Probe() | Probed() | Keys() | Ready() as message:
                     self._set_up_link(self.links, peer, message)
                 case message if message:
                     self.protocol.on_message(peer, message)
@@ -241,6 +261,8 @@ class Peers(Generic[LinkT, LegT]):
             rendezvous=peer.listener.name if peer.listener else None,
             knows=list(FEATURES),
             needs=self._needs,
+            on_gpu=self.links.contexts.copier.on_gpu,
+            has_card=self.links.contexts.has_card,
         )
         peer.send(hello)
 
@@ -268,6 +290,9 @@ class Peers(Generic[LinkT, LegT]):
             lane=_agree("lane", self.options.lane, hello.lane, peer.name),
             checksums=self.options.checksums or hello.checksums,
             rendezvous=hello.rendezvous,
+            peer_knows=frozenset(hello.knows),
+            peer_on_gpu=hello.on_gpu,
+            peer_has_card=hello.has_card,
         )
         log.info("Hello from %s, epoch %s.", peer, hello.epoch)
         if peer.negotiated.route:

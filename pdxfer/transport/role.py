@@ -71,9 +71,11 @@ class Role:
         return bool(peer and peer.connected)
 
     def stats(self) -> RoleStats:
-        """Totals of the requests that have ended, and the pool's blocks now."""
+        """Totals of the requests that have ended, and the pool's blocks and the peers now."""
         with self._reactor.lock:
-            return self._tally.report(self.pool, self._peers.protocol.in_flight)
+            return self._tally.report(
+                self.pool, self._peers.protocol.in_flight, self._peers.paths()
+            )
 
     async def drain(self, timeout: float | None = None) -> None:
         """Waits until no request is in flight, so that closing aborts none."""

@@ -50,6 +50,15 @@ class Waits(TypedDict):
     """How many were no longer than each bound, in seconds."""
 
 
+class PathStats(TypedDict):
+    """What UCX really chose in order to reach one peer."""
+
+    medium: str
+    """One of "host", "rdma" and "tcp"."""
+    transports: list[str]
+    """Each with its device, as in "rc_mlx5/mlx5_0:1"."""
+
+
 class RoleStats(TypedDict):
     """What a role has done since it started. docs/observability.md describes each entry."""
 
@@ -60,6 +69,7 @@ class RoleStats(TypedDict):
     requests_in_flight: int
     free_blocks: int
     quarantined_blocks: int
+    paths: dict[str, PathStats]
 
 
 class Tally:
@@ -86,7 +96,7 @@ class Tally:
         if self.trace:
             self.trace.save()
 
-    def report(self, pool: KVPool, in_flight: int) -> RoleStats:
+    def report(self, pool: KVPool, in_flight: int, paths: dict[str, PathStats]) -> RoleStats:
         return RoleStats(
             requests={outcome: dict(lanes) for outcome, lanes in self._requests.items()},
             bytes={outcome: dict(lanes) for outcome, lanes in self._bytes.items()},
@@ -95,6 +105,7 @@ class Tally:
             requests_in_flight=in_flight,
             free_blocks=pool.free_blocks,
             quarantined_blocks=pool.quarantined_blocks,
+            paths=paths,
         )
 
 

@@ -78,6 +78,44 @@ def test_the_engines_executor_sees_an_event_fire(copier, fake):
     assert copier.executor.has_fired(mark.cuda_event)
 
 
+def test_no_thread_of_a_copier_ruins_a_graph_capture(copier, fake):
+    cases, event = [random_case(seed, ROUTES[1]) for seed in range(2)], copier.record_event()
+
+    def ask_wait_and_copy():
+        copier.has_passed(event)
+        copier.executor.has_fired(event.cuda_event)
+        copier.run(cases[0].plan, after=event)
+        ticket = copier.executor.submit([cases[1].plan])
+        while copier.executor.finished() < ticket:
+            pass
+
+    with ThreadPoolExecutor(1) as thread, fake.setting("capturing"):
+        before = fake.get("ruined_captures")
+        thread.submit(ask_wait_and_copy).result()
+        assert fake.get("ruined_captures") == before
+        thread.submit(event.query).result()  # Plain torch does ruin it.
+        assert fake.get("ruined_captures") == before + 1
+    assert all(case.is_right() for case in cases)
+
+
+def test_the_environment_tunes_the_kernel_of_transfers(device, fake, monkeypatch):
+    monkeypatch.setenv("PDXFER_GPU_BLOCK_THREADS", "64")
+    monkeypatch.setenv("PDXFER_GPU_BLOCK_QUOTA", "3")
+    values = noise(64, 16, 256)
+    src, dst = placed(values, "gpu"), placed(torch.zeros_like(values), "gpu")
+    executor = Copier(device).executor
+    ticket = executor.submit([whole(src, dst)])
+    while executor.finished() < ticket:
+        pass
+    assert (fake.get("blocks"), fake.get("block_threads")) == (3, 64)
+    assert torch.equal(dst.cpu(), values)
+    monkeypatch.setenv("PDXFER_GPU_BLOCK_THREADS", "100")
+    with pytest.raises(
+        pdxfer.InvalidArgument, match="THREADS is 100, and must be a multiple of 32"
+    ):
+        Copier(device)
+
+
 def test_a_closed_copier_says_so(copier):
     copier.close()
     with pytest.raises(pdxfer.InvalidState, match="closed"):

@@ -5,7 +5,7 @@ from pdxfer.cli.doctor.report import Report
 
 def test_doctor_shows_the_cards_that_each_gpu_is_paired_with(monkeypatch):
     # A made-up machine, in which the second card is the nearer.
-    monkeypatch.setattr(cards, "nearest", lambda _bus_id, ports: ports[1:])
+    monkeypatch.setattr(cards, "share_of", lambda _bus_id, ports, _sysfs: ports[1:])
     report = Report(
         **dict.fromkeys(["pdxfer", "python", "torch", "simd"], ""),
         **{"ucx": None, "ucx_fault": None, "rdma_ports": [], "lanes": []},

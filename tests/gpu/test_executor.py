@@ -26,7 +26,7 @@ def test_kernel_equals_torch_indexing_and_touches_nothing_else(executor, route):
     for seed in range(100):
         rng = random.Random(seed)
         case = random_case(seed + 1000 * ROUTES.index(route), route, ids_on_gpu=seed % 3 == 0)
-        tuning = rng.choice([1, 2, 4, 8]), rng.choice([0, 1, 3, 200])
+        tuning = rng.choice([1, 2, 4, 8]), rng.choice([0, 1, 3, 200]), rng.choice([0, 32, 256])
         executor.launch(case.plan, stream.cuda_stream, "kernel", *tuning)
         stream.synchronize()
         assert case.is_right(), f"seed {seed}"
@@ -76,12 +76,13 @@ def test_a_batch_with_more_tensors_than_one_launch_holds(executor):
     assert is_right()
 
 
-def test_many_plans_take_one_upload_and_one_launch_on_two_sms(executor, fake):
+def test_many_plans_take_one_upload_and_one_launch_of_small_blocks(executor, fake):
     plans, is_right = many_layers(256)
     launches, copies, syncs = fake.get("launches"), fake.get("copies"), fake.get("device_syncs")
     finish(executor, executor.submit(plans))
     assert (fake.get("launches") - launches, fake.get("copies") - copies) == (1, 1)
-    assert (fake.get("blocks"), fake.get("device_syncs")) == (2, syncs)
+    assert (fake.get("blocks"), fake.get("block_threads")) == (8, 256)
+    assert fake.get("device_syncs") == syncs
     assert is_right()
 
 

@@ -16,7 +16,7 @@ from gpu import ranks
 from gpu.cases import placed, write_slowly
 from gpu.ranks import BLOCKS, DST_IDS, SPEC, SRC_IDS, TOKENS
 from pdxfer.cache.memory.gpu import pinning, self_test
-from pdxfer.transport.data import contexts, gpu, paths
+from pdxfer.transport.data import contexts, gpu, rdma
 
 SPAWN = multiprocessing.get_context("spawn")
 
@@ -85,6 +85,14 @@ async def test_two_processes(other_process, caplog, src, dst, options, lane, war
     assert [warns in message for message in staging_warnings(caplog)] == [True] * bool(warns)
 
 
+async def test_a_mapping_that_loses_writes_is_found_out_before_the_first_grant(
+    other_process, fake, caplog
+):
+    with fake.setting("lose_peer_writes"):
+        assert await transfer(other_process, "cuda", "cuda") == ["packed"]
+    assert ["did not arrive" in message for message in staging_warnings(caplog)] == [True]
+
+
 async def test_an_engines_tensors_are_mapped_or_else_staged_with_the_reason(other_process, caplog):
     """They have no IPC handle on the fake GPU, nor under torch's expandable_segments."""
     lanes = await transfer(other_process, "cuda", "wrapped")
@@ -119,7 +127,7 @@ async def test_a_lane_that_cannot_work_is_refused(src, lane, says):
 
 async def test_gpudirect_rdma(other_process):
     """Over this host's own cards."""
-    if not paths.rdma_ports():
+    if not rdma.active_ports():
         pytest.skip("needs an active RDMA port")
     try:
         lanes = await transfer(other_process, "cuda", "cuda", transport="rdma", lane="put")
@@ -206,7 +214,7 @@ async def test_a_layer_lands_and_blocks_come_back_only_after_the_scatter(fake):
             launches = fake.get("launches")
             out = prefill.send("r", SRC_IDS, TOKENS, to=[decode.address])
             out.layer(0)
-            await until(lambda: fake.get("launches") >= launches + 3)
+            await until(lambda: fake.get("launches") >= launches + 1)
             landing = asyncio.create_task(incoming.layer(0))
             assert await is_still_waiting(landing)
             with pytest.raises(pdxfer.Quarantined):

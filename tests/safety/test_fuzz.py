@@ -41,6 +41,7 @@ def valid_messages():
     values = {
         **{"role": "prefill", "epoch": "0", "name": "n", "spec": messages.spec_fields(SPEC)},
         **{"shard": messages.shard_fields(Shard(1, 2), range(3)), "worker": blob, "ring": region},
+        **{"memory": messages.SharedGpuMemory(offset=16), "word": b"w" * 16},
         **{"regions": [region], "ring_slots": 8, "slot_bytes": 512, "blocks": {"full": 8}},
         **{"views": bytes(40), "one_sided": True, "error": "Timeout", "reason": "why"},
         **{"request_id": "r", "transfer": 1, "tokens": 9, "metadata": mapping, "result": mapping},

@@ -258,5 +258,5 @@ def test_a_peers_text_stays_text(plain_cluster):
     prefill.close_role()
     eventually(lambda: any("hung up" in line for line in decode.logs()), "the goodbye")
     lines = [line for line in decode.logs() if "forged line" in line]
-    assert len(lines) == 3, "the hello, the failure and the goodbye"
+    assert len(lines) == 4, "the hello, the path, the failure and the goodbye"
     assert all(text.isprintable() and len(text) < 3000 for text in (*lines, str(raised.value)))

@@ -6,10 +6,11 @@ import torch
 
 from pdxfer._native import CopyPlan, CpuExecutor, Executor
 from pdxfer.cache.layout.planner import cpu_executor
-from pdxfer.cache.memory.gpu import pinning
+from pdxfer.cache.memory.gpu import driver, pinning
 from pdxfer.cache.memory.gpu.fallback import TorchCopies
 from pdxfer.cache.memory.gpu.native import cuda
 from pdxfer.cache.memory.gpu.self_test import kernel_fault
+from pdxfer.cache.memory.gpu.tuning import Tuning
 from pdxfer.errors import InvalidState
 
 DeviceEvent = torch.cuda.Event | None
@@ -42,9 +43,15 @@ class Copier:
             device = torch.device("cuda", torch.cuda.current_device())
         self.device, self.on_gpu = device, device.type == "cuda"
         self.has_kernels = self.on_gpu and not kernel_fault(device)
+        self.takes_remote_writes = not self.on_gpu
+        """Whether the device can be sure to see what a network card has written to its memory."""
         self._copies: CpuExecutor | cuda.CudaExecutor | TorchCopies | None
         if self.has_kernels:
-            self._copies = cuda.CudaExecutor(device.index)
+            tuning = Tuning.from_environment()
+            self._copies = executor = cuda.CudaExecutor(
+                device.index, block_quota=tuning.block_quota, block_threads=tuning.block_threads
+            )
+            self.takes_remote_writes = executor.takes_remote_writes
         else:
             self._copies = TorchCopies(device) if self.on_gpu else cpu_executor()
 
@@ -62,31 +69,32 @@ class Copier:
         event.record(torch.cuda.current_stream(self.device))
         return event
 
-    def has_passed(self, mark: torch.cuda.Event) -> bool:
-        # A new thread is on GPU 0, where this would make a context of some hundred MB.
-        with torch.cuda.device(self.device):
-            return bool(mark.query())  # type: ignore[no-untyped-call]
+    def has_passed(self, event: torch.cuda.Event) -> bool:
+        with driver.on_device(self.device):
+            return bool(event.query())  # type: ignore[no-untyped-call]
 
-    def wait_for(self, mark: torch.cuda.Event) -> None:
-        with torch.cuda.device(self.device):
-            mark.synchronize()
+    def wait_for(self, event: torch.cuda.Event) -> None:
+        with driver.on_device(self.device):
+            event.synchronize()
 
     def run(self, plan: CopyPlan, after: DeviceEvent = None) -> None:
-        """Waits for a mark, copies, and returns with the bytes in place. Releases the GIL."""
+        """Waits for an event, copies, and returns with the bytes in place. Releases the GIL."""
         self._run(plan, after, "auto")
 
     def write_back(self, plan: CopyPlan, after: DeviceEvent = None) -> None:
         """As `run`, for a plan into host pages. Give it all layers, so that pages move whole."""
         self._run(plan, after, "staged")
 
-    def launch(self, plan: CopyPlan, backend: str, unroll: int, block_quota: int) -> None:
+    def launch(
+        self, plan: CopyPlan, backend: str, unroll: int, block_quota: int, block_threads: int
+    ) -> None:
         """Starts a copy on this thread's current stream. On a CPU it returns when it is done."""
         copies = self._open()
         if isinstance(copies, CpuExecutor):
             copies.run(plan)
         else:
             stream = torch.cuda.current_stream(self.device).cuda_stream
-            copies.launch(plan, stream, backend, unroll, block_quota)
+            copies.launch(plan, stream, backend, unroll, block_quota, block_threads)
 
     def pin(self, address: int, nbytes: int) -> Pin:
         """Makes host memory fast to copy to and from the device. Pin a buffer whole."""

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from pdxfer._native import simd_levels
-from pdxfer.cache.memory.gpu.cards import cards_of_gpu
+from pdxfer.cache.memory.gpu.cards import cards_of_gpu, is_efa
 from pdxfer.cache.memory.gpu.self_test import kernel_fault
 from pdxfer.cli.children import Child
 from pdxfer.cli.doctor import probe
@@ -24,7 +24,7 @@ _RDMA = [("rdma", "put"), ("rdma", "packed")]
 
 def survey() -> Report:
     ports = rdma_ports()
-    gpus = _gpus([port.name for port in ports if port.active])
+    gpus = _gpus([port.name for port in ports if port.active and not is_efa(port.name)])
     report = Report(
         pdxfer=importlib.metadata.version("pdxfer"),
         python=platform.python_version(),
@@ -100,7 +100,9 @@ def _probe(report: Report, one: Child, other: Child) -> None:
     except (TransportError, PeerLost) as error:
         report.ucx_fault = str(error)
         return
-    has_rdma = report.ucx.verbs and any(port.active for port in report.rdma_ports)
+    has_rdma = report.ucx.verbs and any(
+        port.active and not is_efa(port.name) for port in report.rdma_ports
+    )
     for device in ["cpu", *(gpu.device for gpu in report.gpus[:1])]:
         for transport, lane in _SAME_HOST + _TCP + (_RDMA if has_rdma else []):
             if device != "cpu" and lane == "put" and transport != "rdma":
@@ -153,6 +155,8 @@ def _rdma_advice(report: Report) -> Iterator[str]:
         )
     elif not any(port.active for port in ports):
         yield "No RDMA port is active. Check the cable, the link and, on InfiniBand, opensm."
+    elif all(is_efa(port.name) for port in ports):
+        yield "pdxfer does not support EFA, so transfers between hosts use TCP."
     elif ucx and ucx.verbs and not {p.name for p in ports} & {*chain(*ucx.transports.values())}:
         yield (
             "UCX cannot open the RDMA ports. Install rdma-core (ibverbs-providers on Debian), and "

@@ -31,6 +31,9 @@ class Connection:
     def __init__(self, context: Context, /) -> None: ...
     def address(self) -> bytes: ...
     def connect(self, address: bytes, /) -> None: ...
+    def transports(self) -> list[tuple[str, str]]:
+        """The transport and the device of each way that UCX chose in `connect`."""
+
     def close(self) -> None: ...
 
 class Lane(enum.Enum):
@@ -133,6 +136,7 @@ class LinkParts:
         ring_slots: int,
         slot_bytes: int,
         scratch: int,
+        scratch_bytes: int,
     ) -> None: ...
 
 class _Link:
@@ -151,12 +155,19 @@ class Sender(_Link):
         remote_regions: Sequence[tuple[bytes, int, int | None]],
         lane_rules: Sequence[tuple[Lane, int | None]],
         staging: int,
+        frame_bytes: int,
         /,
     ) -> None: ...
     def start(self, source: Source, leg: int, spans: Sequence[_Span], /) -> Send: ...
 
 class Receiver(_Link):
     def __init__(
-        self, engine: Engine, executor: Executor, parts: LinkParts, ring_address: int, /
+        self,
+        engine: Engine,
+        executor: Executor,
+        parts: LinkParts,
+        ring_address: int,
+        ring_on_gpu: bool,
+        /,
     ) -> None: ...
     def start(self, leg: int, spans: Sequence[_Span], /) -> Grant: ...

@@ -5,23 +5,20 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
 
 from pdxfer.cache.memory.copier import Copier
+from pdxfer.cache.memory.gpu.native import cuda
 from pdxfer.cache.memory.host_memory import HostMemory
 from pdxfer.cache.pool import KVPool, memory_of
-from pdxfer.errors import InvalidState, TransportError
-from pdxfer.transport.data import _ucx, gpu
-from pdxfer.transport.data.paths import UcxPath, UcxSettings
+from pdxfer.errors import InvalidState, TransportError, Unsupported
+from pdxfer.transport.data import _ucx, gpu, rdma
+from pdxfer.transport.data.chosen_path import ChosenPath, Medium
+from pdxfer.transport.data.paths import RDMA_ONLY, UcxPath, UcxSettings
 from pdxfer.transport.forks import disown_in_children
 from pdxfer.unavailable import Unavailable
 
 log = logging.getLogger(__name__)
 
-RING_SLOTS = 8
-SLOT_BYTES = 512 << 10
-
-Medium = Literal["host", "rdma", "tcp"]
 # UCX accepts connections on one thread for the whole process, and does not restart it in a child.
 _lacks_ucx_thread = False
 
@@ -44,13 +41,21 @@ class Context:
     """A UCX context for one path, with the pool registered in it if that can be."""
 
     def __init__(
-        self, path: UcxPath, devices: Sequence[str] | None, regions: list[Region], copier: Copier
+        self, path: UcxPath, ports: list[str] | Unavailable, regions: list[Region], copier: Copier
     ) -> None:
-        settings = UcxSettings.of(path, devices, copier.device)
-        self.native = _ucx.Context(settings.variables, settings.tcp_addresses, settings.any_route)
-        self.transports = transports_of(self.native)
-        has_rdma = any(name.startswith(("rc", "dc", "srd")) for name, _ in self.transports)
-        self.medium: Medium = "host" if path.same_host else "rdma" if has_rdma else "tcp"
+        def start(also_excluded: Sequence[str] = ()) -> _ucx.Context:
+            settings = UcxSettings.of(path, ports, copier.device, also_excluded)
+            return _ucx.Context(settings.variables, settings.tcp_addresses, settings.any_route)
+
+        self._path, self._ports = path, ports
+        self.native = start()
+        transports = transports_of(self.native)
+        self.cards = sorted({on for name, on in transports if rdma.is_reliable_connection(name)})
+        """The RDMA ports that UCX could open."""
+        if self.cards and all(("rc_mlx5", card) in transports for card in self.cards):
+            self.native = start(rdma.GENERIC_TRANSPORTS)
+        self.medium = medium_of(path, transports)
+        """The best that a connection in this context can get."""
         registered = self._register_pool(regions, copier)
         self.registrations = [] if isinstance(registered, Unavailable) else registered
         self.unregistered = registered if isinstance(registered, Unavailable) else None
@@ -58,6 +63,29 @@ class Context:
 
     def register(self, region: Region) -> _ucx.Registration:
         return _ucx.Registration(self.native, region.address, region.size, region.on_gpu)
+
+    def inspect(self, connection: _ucx.Connection) -> ChosenPath:
+        """Reads what UCX chose for a connection that has been given its peer's address."""
+        transports = connection.transports()
+        listed = tuple(dict.fromkeys(f"{name}/{device}" for name, device in transports))
+        medium = medium_of(self._path, transports)
+        if medium != "tcp":
+            return ChosenPath(medium, listed)
+        if any(name.startswith("ud_") for name, _ in transports):
+            raise Unsupported(
+                f"UCX chose {', '.join(listed)}, which has no reliable connection. If that is EFA, "
+                "leave it out of UCX_NET_DEVICES."
+            )
+        return ChosenPath(medium, listed, self._why_not_rdma())
+
+    def _why_not_rdma(self) -> str | None:
+        if self.cards:
+            return f"the peer has no card that UCX can reach from {', '.join(self.cards)}"
+        if not self._path.tries_rdma or not rdma.active_ports() or rdma.user_names_devices():
+            return None
+        if isinstance(self._ports, Unavailable):
+            return self._ports.reason
+        return f"UCX cannot open {', '.join(self._ports)}"
 
     def _register_pool(
         self, regions: list[Region], copier: Copier
@@ -79,7 +107,13 @@ class UcxContexts:
         self.pool = pool
         self.copier = Copier(pool.device)
         self.regions, self.region_of = _regions(pool)
-        self._devices = devices
+        self.ports = rdma.choose_ports(devices, self.copier.device)
+        self.has_card = not isinstance(self.ports, Unavailable)
+        self._known_ranges = [
+            cuda.KnownRange(self.copier.device.index, region.address, region.size)
+            for region in self.regions
+            if self.copier.has_kernels
+        ]
         self._contexts: dict[UcxPath, Context] = {}
         disown_in_children(self)
 
@@ -92,7 +126,7 @@ class UcxContexts:
         if not (path.same_host and path.shared_segments):
             check_network_works()
         if path not in self._contexts:
-            self._contexts[path] = Context(path, self._devices, self.regions, self.copier)
+            self._contexts[path] = Context(path, self.ports, self.regions, self.copier)
         try:
             return self._contexts[path], _ucx.Connection(self._contexts[path].native)
         except RuntimeError as error:
@@ -101,8 +135,21 @@ class UcxContexts:
             log.warning("No shared memory for UCX (%s), so it uses TCP on this host.", error)
             return self.open(replace(path, shared_segments=False))
 
+    def require_rdma(self, with_puts: bool) -> None:
+        """Raises Unsupported unless a card can be opened and can register the pool."""
+        try:
+            context, connection = self.open(RDMA_ONLY)
+        except RuntimeError as error:
+            raise rdma.refusal(f"{error}, with the ports {self.ports}") from None
+        connection.close()
+        if not context.cards:
+            raise rdma.refusal(f"UCX cannot open any of {self.ports}")
+        if with_puts and context.unregistered:
+            raise rdma.refusal(f"lane is 'put', and {context.unregistered}")
+
     def close(self) -> None:
         self._contexts.clear()
+        self._known_ranges.clear()
         self.copier.close()
 
 
@@ -120,6 +167,12 @@ def ucx_errors() -> Iterator[None]:
         yield
     except (RuntimeError, OSError) as error:
         raise TransportError(f"{error}. Run `pdxfer doctor` on both hosts.") from None
+
+
+def medium_of(path: UcxPath, transports: Sequence[tuple[str, str]]) -> Medium:
+    if path.same_host:
+        return "host"
+    return "rdma" if any(rdma.is_reliable_connection(name) for name, _ in transports) else "tcp"
 
 
 def transports_of(context: _ucx.Context) -> list[tuple[str, str]]:

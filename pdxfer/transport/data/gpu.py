@@ -19,7 +19,11 @@ from pdxfer.unavailable import Unavailable
 
 log = logging.getLogger(__name__)
 
-_NO_KERNELS = Unavailable("pdxfer's CUDA kernels are off")
+NO_KERNELS = Unavailable("pdxfer's CUDA kernels are off")
+UNWATCHED = Unavailable(
+    "decode is in another PID namespace, and could not tell when prefill's GPU has stopped "
+    "(give both containers one, as with --pid host)"
+)
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,9 @@ def register_for_rdma(
     UCX accepts memory that no card can reach, and then emulates each put with a blocking copy.
     """
     if not copier.has_kernels:
-        return _NO_KERNELS
+        return NO_KERNELS
+    if not copier.takes_remote_writes:
+        return Unavailable("this GPU cannot flush what a network card has written to it")
     copier.executor.adopt_thread()
     try:
         registrations = register()
@@ -57,14 +63,14 @@ def cards_without(description: str, key: bytes) -> list[str]:
     """The context's RDMA ports that a packed key has no part for."""
     # A key starts with a bit for each memory domain. That is UCX's wire format, so it is stable.
     domains = int.from_bytes(key[:8], "little")
-    cards = re.findall(r"resource \d+\s*:\s+md (\d+).* (?:rc|dc|srd)\w*/(\S+)$", description, re.M)
+    cards = re.findall(r"resource \d+\s*:\s+md (\d+).* rc\w*/(\S+)$", description, re.M)
     return sorted({port for domain, port in cards if not domains >> int(domain) & 1})
 
 
 def share(copier: Copier, address: int, size: int) -> SharedGpuMemory:
     """Decode's side of CUDA IPC."""
     if not copier.has_kernels:
-        return SharedGpuMemory(refusal=_NO_KERNELS.reason)
+        return SharedGpuMemory(refusal=NO_KERNELS.reason)
     try:
         handle, offset = cuda.share(copier.device.index, address, size)
     except TransportError as error:
@@ -88,11 +94,9 @@ def reach(
     if copier.device.type != "cuda":
         return Unavailable("decode's pool is on a GPU, and prefill's is not")
     if not copier.has_kernels:
-        return _NO_KERNELS
+        return NO_KERNELS
     if not watched:
-        return Unavailable(
-            "decode is in another PID namespace, and could not tell when this GPU has stopped"
-        )
+        return UNWATCHED
     if host_address is not None:
         pin = copier.pin(host_address, region.size)
         held.callback(pin.close)
@@ -101,21 +105,31 @@ def reach(
         return Mapped(host_address)
     if not region.ipc:
         return Unavailable("decode's pool is not shared memory")
-    if not region.ipc.handle:
-        return Unavailable(f"decode cannot share its pool: {region.ipc.refusal}")
+    return map_shared(copier, region.ipc, region.size, held)
+
+
+def map_shared(
+    copier: Copier, shared: SharedGpuMemory, size: int, held: contextlib.ExitStack
+) -> Mapped | Unavailable:
+    """Prefill's side of CUDA IPC."""
+    if not shared.handle:
+        return Unavailable(f"decode cannot share its pool: {shared.refusal}")
     try:
-        memory = cuda.PeerMemory(
-            copier.device.index, unseal(region.ipc.handle), region.ipc.offset + region.size
-        )
+        memory = cuda.PeerMemory(copier.device.index, unseal(shared.handle), shared.offset + size)
     except TransportError as error:
         return Unavailable(
-            f"{str(error).rstrip('.')} (CUDA IPC needs two processes, and peer access)"
+            f"{str(error).rstrip('.')} (CUDA IPC needs two processes, and peer access "
+            "between GPUs that prefill can both see)"
         )
     held.callback(memory.close)
-    return Mapped(memory.address + region.ipc.offset)
+    return Mapped(memory.address + shared.offset)
 
 
 @functools.cache
 def warn_of_staging(why: Unavailable) -> None:
     """Once in a process for each cause."""
-    log.warning("GPU data is staged through pinned host memory, which is slower: %s.", why)
+    log.warning(
+        "GPU data is staged through pinned host memory, which is slower: %s. Where there are cards "
+        "with GPUDirect, transport='rdma' avoids that.",
+        why,
+    )

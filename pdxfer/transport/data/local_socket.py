@@ -25,6 +25,7 @@ from pdxfer.transport.forks import disown_in_children
 _TOKEN_BYTES = 16
 _MOST_FDS = 8
 _FAREWELL = b"."
+_listening_here: set[str] = set()
 
 
 def _socket() -> socket.socket:
@@ -58,16 +59,25 @@ class LocalSocket:
             self.process = psutil.Process(self._pid) if self._pid else None
 
     @classmethod
-    def reach(cls, rendezvous: str, fds: Sequence[int]) -> tuple["LocalSocket", bytes] | None:
-        """Decode's side. Returns a token that vouches for it, or None if prefill is elsewhere."""
-        token, connection = secrets.token_bytes(_TOKEN_BYTES), _socket()
+    def reach(cls, rendezvous: str) -> "LocalSocket | None":
+        """Decode's side. Returns None if prefill is on another host."""
+        connection = _socket()
         try:
             connection.connect(_path(rendezvous))
-            socket.send_fds(connection, [token], fds)
         except OSError:
             connection.close()
             return None
-        return cls(connection), token
+        reached = cls(connection)
+        # Older gVisor gives the caller's own pid as the peer's, and decode would wait for itself.
+        if reached._pid == os.getpid() and rendezvous not in _listening_here:
+            reached.process = None
+        return reached
+
+    def hand_over(self, fds: Sequence[int]) -> bytes:
+        """Passes decode's memfds. Returns a token, by which prefill tells that this is decode."""
+        token = secrets.token_bytes(_TOKEN_BYTES)
+        socket.send_fds(self._socket, [token], fds, socket.MSG_NOSIGNAL)
+        return token
 
     def wait_for_end(self, peer_on_gpu: bool = False) -> None:
         self._socket.setblocking(True)
@@ -108,6 +118,7 @@ class LocalListener:
         self._listener = _socket()
         self._listener.bind(_path(self.name))
         self._listener.listen()
+        _listening_here.add(self.name)
 
     def accept(self, token: bytes) -> tuple[LocalSocket, list[int]]:
         """Never waits: decode connected before it sent the token. The caller closes the fds."""
@@ -129,4 +140,5 @@ class LocalListener:
                 os.close(fd)
 
     def close(self) -> None:
+        _listening_here.discard(self.name)
         self._listener.close()

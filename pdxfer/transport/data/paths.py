@@ -10,17 +10,15 @@ from pathlib import Path
 import psutil
 import torch
 
-from pdxfer.cache.memory.gpu.cards import cards_of_gpu
-from pdxfer.errors import Unsupported
 from pdxfer.transport.control.addresses import ip_of
-from pdxfer.transport.data import loader
+from pdxfer.transport.data import rdma
 from pdxfer.transport.data.local_socket import LocalSocket
 from pdxfer.transport.peer import Negotiated
 from pdxfer.transport.wire.messages import Transport
+from pdxfer.unavailable import Unavailable
 
 log = logging.getLogger(__name__)
 
-_MOST_RAILS = 4
 _LOOPBACK = (("lo", "127.0.0.1"),)
 _SETTINGS = {
     # With peer error handling, UCX otherwise emulates puts with active messages.
@@ -29,6 +27,9 @@ _SETTINGS = {
     "MM_ERROR_HANDLING": "y",
     # Memory is registered once, by hand, so UCX has no need to hook mmap and malloc.
     "RCACHE_ENABLE": "n",
+}
+_TCP_SETTINGS = {
+    # One thread serves every link, so it must not wait for a connection.
     "TCP_CONN_NB": "y",
     # A host that runs virtual machines often has its own address on a bridge.
     "TCP_BRIDGE_ENABLE": "y",
@@ -46,6 +47,8 @@ class UcxPath:
     cross_process_copy: bool = True
     shared_segments: bool = True
     """Whether UCX may carry its own messages through System V shared memory."""
+    tries_rdma: bool = False
+    """Whether to use the cards, if there are any."""
 
     @classmethod
     def to_peer(
@@ -54,8 +57,11 @@ class UcxPath:
         local_host: str,
         local_socket: LocalSocket | None,
         cross_process_copy: bool = True,
+        rdma_on_this_host: bool = False,
     ) -> "UcxPath":
         """`local_host` is this end's IP address on the control connection to the peer."""
+        if terms.transport == "rdma":
+            return RDMA_ONLY
         other_user = local_socket.other_user if local_socket else None
         if other_user:
             # UCX opens its segments to their owner's user and group only.
@@ -64,13 +70,19 @@ class UcxPath:
                 "uses TCP, which is slower. Give both processes one user or one group.",
                 other_user,
             )
+        tcp_addresses = _tcp_addresses(local_host, peer_does_the_same=True)
+        leaves_the_host = not local_socket and tcp_addresses != _LOOPBACK
         return cls(
             transport=terms.transport,
-            tcp_addresses=_tcp_addresses(local_host, peer_does_the_same=True),
+            tcp_addresses=tcp_addresses,
             same_host=local_socket is not None,
             cross_process_copy=cross_process_copy,
             shared_segments=not other_user,
+            tries_rdma=terms.transport == "auto" and (leaves_the_host or rdma_on_this_host),
         )
+
+
+RDMA_ONLY = UcxPath("rdma", tcp_addresses=(), same_host=False, tries_rdma=True)
 
 
 @dataclass(frozen=True)
@@ -83,40 +95,42 @@ class UcxSettings:
 
     @classmethod
     def of(
-        cls, path: UcxPath, devices: Sequence[str] | None, device: torch.device
+        cls,
+        path: UcxPath,
+        ports: Sequence[str] | Unavailable,
+        device: torch.device,
+        also_excluded: Sequence[str] = (),
     ) -> "UcxSettings":
         """UCX_ variables that the user has set win, except for the list of transports."""
-        cards = _cards(path, devices, device)
-        addresses = {} if path.transport == "rdma" else dict(path.tcp_addresses)
-        user_names_devices = "UCX_NET_DEVICES" in os.environ
-        may_use_rdma = bool(cards) or user_names_devices
-        variables = _SETTINGS | {"NET_DEVICES": ",".join([*cards, *addresses])}
-        if cards and device.type == "cuda":
-            variables["MAX_RMA_RAILS"] = str(min(len(cards), _MOST_RAILS))
+        ports = () if isinstance(ports, Unavailable) or not path.tries_rdma else ports
+        addresses = dict(path.tcp_addresses)
+        may_use_rdma = bool(ports) or rdma.user_names_devices()
+        variables = {"NET_DEVICES": ",".join([*ports, *addresses]), **_SETTINGS}
+        if path.transport != "rdma":
+            variables |= _TCP_SETTINGS
+        if ports:
+            variables |= rdma.settings(ports, device)
         if not may_use_rdma:
             # The control path notices a lost peer, and UCX's timer would take a descriptor.
             variables["KEEPALIVE_INTERVAL"] = "inf"
         variables = {
-            name: value for name, value in variables.items() if f"UCX_{name}" not in os.environ
+            _as_ucx_takes_it(name): value
+            for name, value in variables.items()
+            if f"UCX_{name}" not in os.environ
         }
-        variables["TLS"] = "^" + ",".join(_excluded_transports(path, may_use_rdma))
+        excluded = [*_excluded_transports(path, may_use_rdma), *also_excluded]
+        variables["TLS"] = "^" + ",".join(excluded)
         # Over RDMA, UCX also chooses ways on a thread of its own, where it would check the route
         # as usual. Both threads must come to one choice.
-        return cls(variables, {} if user_names_devices else addresses, any_route=not may_use_rdma)
-
-
-def rdma_ports() -> list[str]:
-    """This host's active RDMA ports, as UCX names them."""
-    states = sorted(Path("/sys/class/infiniband").glob("*/ports/*/state"))
-    return [f"{path.parts[-4]}:{path.parts[-2]}" for path in states if "ACTIVE" in path.read_text()]
-
-
-def check_rdma() -> None:
-    if not loader.load().has_verbs or not rdma_ports():
-        raise Unsupported(
-            f"transport='rdma' needs a UCX with verbs and an active RDMA port. This host has the "
-            f"{loader.load().origin} UCX and the ports {rdma_ports()}. See `pdxfer doctor`."
+        return cls(
+            variables, {} if rdma.user_names_devices() else addresses, any_route=not may_use_rdma
         )
+
+
+def _as_ucx_takes_it(name: str) -> str:
+    """UCX 1.16 knows the settings at the top of a transport's table only without their prefix."""
+    is_at_top = name in (*_TCP_SETTINGS, "IB_PCI_RELAXED_ORDERING")
+    return name.partition("_")[2] if is_at_top and rdma.ucx_version() < (1, 17) else name
 
 
 def _tcp_addresses(local_host: str, peer_does_the_same: bool) -> tuple[tuple[str, str], ...]:
@@ -140,17 +154,6 @@ def _tcp_addresses(local_host: str, peer_does_the_same: bool) -> tuple[tuple[str
     return ((interface, str(its_ipv4[0])), ("lo", local_host))
 
 
-def _cards(path: UcxPath, devices: Sequence[str] | None, device: torch.device) -> Sequence[str]:
-    """The RDMA ports to use: those that the role was given, or else those nearest to its GPU."""
-    leaves_the_host = not path.same_host and path.tcp_addresses != _LOOPBACK
-    wanted = path.transport == "rdma" or (path.transport == "auto" and leaves_the_host)
-    if not wanted or not loader.load().has_verbs:
-        return ()
-    if devices is not None:
-        return devices
-    return cards_of_gpu(device.index, rdma_ports()) if device.type == "cuda" else rdma_ports()
-
-
 def _excluded_transports(path: UcxPath, may_use_rdma: bool) -> list[str]:
     if path.same_host:
         # System V segments serve as well as POSIX ones, and a container's /dev/shm is tiny.
@@ -160,7 +163,7 @@ def _excluded_transports(path: UcxPath, may_use_rdma: bool) -> list[str]:
     else:
         # Only the writer can stop a write through shared memory, so that is for a peer whose end
         # a local socket would show.
-        excluded = ["sm"]
+        excluded = ["sm", *rdma.UNUSED_TRANSPORTS]
         excluded += {"rdma": ["tcp"], "tcp": ["ib"], "auto": []}[path.transport]
     # UCX's CUDA transports serve RDMA only, since pdxfer does its own CUDA IPC.
     return [*excluded, "cuda_ipc" if may_use_rdma and "ib" not in excluded else "cuda"]

@@ -1,23 +1,11 @@
-"""The route as the native engine takes it, and the staging memory beside it."""
+"""The route as the native engine takes it."""
 
 from collections.abc import Sequence
 
-from pdxfer.cache.memory.host_memory import HostMemory
 from pdxfer.errors import Unsupported
 from pdxfer.transport.data import _ucx
-from pdxfer.transport.data.contexts import UcxContexts
+from pdxfer.transport.data.rings import SMALL_RING, HostBuffer, RingShape
 from pdxfer.transport.wire.routes import Route, RouteTable
-
-
-class Staging:
-    """Host memory that this rank's executor can reach: the ring, or a slot for checksums."""
-
-    def __init__(self, contexts: UcxContexts, size: int, shared: bool = False) -> None:
-        self.memory = HostMemory.allocate(size, "ring", shared)
-        self._pin = contexts.copier.pin(self.memory.address, size)
-
-    def close(self) -> None:
-        self._pin.close()
 
 
 def link_parts(
@@ -25,11 +13,12 @@ def link_parts(
     route: Route,
     pieces: Sequence[_ucx.Piece],
     *,
-    ring_slots: int,
-    slot_bytes: int,
-    scratch: Staging | None,
+    ring: RingShape,
+    scratch: HostBuffer | None,
 ) -> _ucx.LinkParts:
     """What both ends of a link are made from. `pieces` has one entry for each of the route's."""
+    # What can be sent, and its checksums, must not depend on which ring a link has room for.
+    slot_bytes = min(ring.slot_bytes, SMALL_RING.slot_bytes)
     for piece in route.pieces:
         if (size := len(piece.heads) * piece.tensor.row_bytes) > slot_bytes:
             raise Unsupported(
@@ -41,9 +30,10 @@ def link_parts(
         connection=connection,
         pieces=pieces,
         tables=[_native_table(table, src_tables.index(table.src.name)) for table in route.tables],
-        ring_slots=ring_slots,
-        slot_bytes=slot_bytes,
+        ring_slots=ring.slots,
+        slot_bytes=ring.slot_bytes,
         scratch=scratch.memory.address if scratch else 0,
+        scratch_bytes=slot_bytes,
     )
 
 

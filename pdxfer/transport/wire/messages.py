@@ -92,6 +92,9 @@ class Hello(Message):
     """The features that this release has. See features.py."""
     needs: Annotated[list[Text], Field(max_length=256)] = []
     """Those that a peer must have in order to read this spec and shard rightly."""
+    on_gpu: bool = False
+    has_card: bool = False
+    """Whether it has an RDMA port that it can use."""
 
 
 class SharedGpuMemory(Message):
@@ -113,20 +116,47 @@ class RemoteRegion(Message):
     ipc: SharedGpuMemory | None = None
 
 
+class Probe(Message):
+    """Decode asks a prefill on its host to write a word into this GPU memory, as a trial."""
+
+    memory: SharedGpuMemory
+
+
+class Probed(Message):
+    """The word that prefill's kernel wrote, or why it could not."""
+
+    word: Annotated[bytes, Field(max_length=64)] = b""
+    refusal: Text = ""
+
+
+RingSlots = Annotated[int, Field(ge=1, le=32)]
+SlotBytes = Annotated[int, Field(ge=64, le=8 << 20, multiple_of=64)]
+
+
+class GpuRing(Message):
+    region: RemoteRegion
+    slots: RingSlots
+    slot_bytes: SlotBytes
+
+
 class Keys(Message):
     """Decode's memory. `token` is set if decode reached the rendezvous, and so is on this host."""
 
     worker: Sealed
     regions: Annotated[list[RemoteRegion], Field(fail_fast=True)]
     ring: RemoteRegion
-    ring_slots: Annotated[int, Field(ge=1, le=32)]
-    slot_bytes: Annotated[int, Field(ge=64, le=4 << 20, multiple_of=64)]
+    ring_slots: RingSlots
+    slot_bytes: SlotBytes
     blocks: Annotated[dict[Name, Count], Field(max_length=MAX_TABLES)]
     views: bytes
     """For each piece of the route, as int64: region, address, block, token and head stride."""
     token: bytes | None = None
     sees_process: bool = False
     """Whether decode could see prefill's process end, which alone proves that its GPU stopped."""
+    gpu_ring: GpuRing | None = None
+    """A second ring, for prefill to use instead if its link turns out to be RDMA."""
+    why_cards_on_one_host: Text = ""
+    """Set if decode is on prefill's host, but cannot be mapped, and so is reached by RDMA."""
 
 
 class Ready(Message):
@@ -135,6 +165,11 @@ class Ready(Message):
     worker: Sealed
     one_sided: bool
     on_gpu: bool = False
+    uses_gpu_ring: bool = False
+
+
+LinkMessage = Hello | Probe | Probed | Keys | Ready
+"""Those that make a data path, in their order."""
 
 
 class Failure(Message):
@@ -211,6 +246,8 @@ _KINDS: dict[str, type[Message]] = {
     kind.__name__: kind
     for kind in (
         Hello,
+        Probe,
+        Probed,
         Keys,
         Ready,
         Goodbye,

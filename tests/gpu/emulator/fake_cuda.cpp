@@ -9,6 +9,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -21,6 +22,7 @@
 #include <random>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "cuda/kernel.h"
@@ -59,6 +61,8 @@ struct Gpu {
 
 Gpu& gpu = *new Gpu;  // outlives the executors that are destroyed at exit
 thread_local CUcontext context;
+thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
+std::atomic<int64_t> calls;  // of the runtime and the driver, by anybody
 
 uint64_t number(const void* pointer) { return reinterpret_cast<uint64_t>(pointer); }
 char* real(uint64_t address) { return reinterpret_cast<char*>(address & (kDevice - 1)); }
@@ -72,7 +76,16 @@ void require(bool holds, const char* rule) {
 
 // Held through each call of the runtime.
 struct Call : std::unique_lock<std::mutex> {
-  Call() : unique_lock(gpu.mutex) { require(context, "the thread has no current device"); }
+  Call() : unique_lock(gpu.mutex) {
+    ++calls;
+    require(context, "the thread has no current device");
+  }
+
+  // For the calls that CUDA forbids while another thread captures a graph.
+  void disturb_captures() {
+    gpu.values["ruined_captures"] +=
+        gpu.values["capturing"] && capture_mode == cudaStreamCaptureModeGlobal;
+  }
 
   void advance() {
     if (gpu.values["paused"]) return;
@@ -88,6 +101,7 @@ struct Call : std::unique_lock<std::mutex> {
   }
 
   void wait_until(auto done) {
+    disturb_captures();
     while (!done()) {
       advance();
       unlock();
@@ -112,8 +126,17 @@ auto containing(Map& ranges, uint64_t address, auto bytes_of) {
 
 auto pinned_at(uint64_t address) { return containing(gpu.pinned, address, std::identity()); }
 
+auto allocation_at(uint64_t address) {
+  return containing(gpu.allocations, address, std::mem_fn(&Allocation::bytes));
+}
+
+bool is_on_device(uint64_t address) {
+  return address & kDevice || allocation_at(address) != gpu.allocations.end();
+}
+
 uint64_t for_kernel(uint64_t address) {
-  require(address & (kDevice | kAlias), "a kernel was given a host address, not its alias");
+  require(address & kAlias || is_on_device(address),
+          "a kernel was given a host address, not its alias");
   return number(real(address));
 }
 
@@ -126,10 +149,12 @@ void run_grid(const pdxfer::cuda::Launch& launch, uint32_t warps) {
   }
 }
 
-void* map_device_memory(int fd, size_t bytes) {
-  const uint64_t address = number(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0));
-  gpu.allocations[address | kDevice] = {bytes, fd};
-  return reinterpret_cast<void*>(address | kDevice);
+// With "gpudirect" the address has no tag, so that UCX can stand in for a card that reaches it.
+void* map_device_memory(int fd, size_t bytes, int sharing = MAP_SHARED) {
+  const uint64_t address = number(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, sharing, fd, 0)) |
+                           (gpu.values["gpudirect"] ? 0 : kDevice);
+  gpu.allocations[address] = {bytes, fd};
+  return reinterpret_cast<void*>(address);
 }
 
 void unmap_device_memory(void* pointer) {
@@ -140,13 +165,14 @@ void unmap_device_memory(void* pointer) {
 
 }  // namespace
 
-cudaError_t pdxfer::cuda::launch_copy(const Launch& given, uint32_t blocks, uint32_t unroll,
-                                      cudaStream_t stream) {
+cudaError_t pdxfer::cuda::launch_copy(const Launch& given, uint32_t blocks, uint32_t block_threads,
+                                      uint32_t unroll, cudaStream_t stream) {
   Call call;
   if (gpu.values["refuse_kernels"]) return cudaErrorNoKernelImageForDevice;
   require(blocks > 0, "a launch has no blocks");
   ++gpu.values["launches"];
   gpu.values["blocks"] = blocks;
+  gpu.values["block_threads"] = block_threads;
   auto launch = std::make_shared<Launch>(given);
   launch->tiles -= gpu.values["drop_last_tile"];
   for (Task& task : std::span(launch->tasks, launch->task_count)) {
@@ -163,7 +189,7 @@ cudaError_t pdxfer::cuda::launch_copy(const Launch& given, uint32_t blocks, uint
                    : unroll == 2 ? run_grid<2>
                    : unroll == 4 ? run_grid<4>
                                  : run_grid<8>;
-  return call.enqueue(stream, [=] { return run(*launch, blocks * kBlockWarps), true; });
+  return call.enqueue(stream, [=] { return run(*launch, blocks * block_threads / kWarp), true; });
 }
 
 #pragma GCC visibility push(default)
@@ -171,6 +197,7 @@ extern "C" {
 
 int64_t fake_get(const char* name) {
   const std::lock_guard lock(gpu.mutex);
+  if (name == std::string("calls")) return calls;
   return name == std::string("pinned") ? gpu.pinned.size() : gpu.values[name];
 }
 
@@ -189,21 +216,32 @@ const char* cudaGetErrorString(cudaError_t error) {
   return (text = "fake error " + std::to_string(error)).c_str();
 }
 
-CUresult cuCtxGetCurrent(CUcontext* current) { return *current = context, CUDA_SUCCESS; }
-CUresult cuCtxSetCurrent(CUcontext current) { return context = current, CUDA_SUCCESS; }
+CUresult cuCtxGetCurrent(CUcontext* current) { return ++calls, *current = context, CUDA_SUCCESS; }
+CUresult cuCtxSetCurrent(CUcontext current) { return ++calls, context = current, CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice* device, int ordinal) { return *device = ordinal, CUDA_SUCCESS; }
 CUresult cuDevicePrimaryCtxRetain(CUcontext* primary, CUdevice) {
   return *primary = reinterpret_cast<CUcontext>(&gpu), CUDA_SUCCESS;
 }
 cudaError_t cudaSetDevice(int device) {
+  ++calls;
   return device ? cudaErrorInvalidDevice : cudaError_t(cuDevicePrimaryCtxRetain(&context, 0));
 }
 
-cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) { return cudaSuccess; }
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  return ++calls, std::swap(*mode, capture_mode), cudaSuccess;
+}
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  return CUresult(
+      cudaThreadExchangeStreamCaptureMode(reinterpret_cast<cudaStreamCaptureMode*>(mode)));
+}
 cudaError_t cudaDeviceGetPCIBusId(char* text, int size, int) {
   return std::snprintf(text, size, "0000:1B:00.0"), cudaSuccess;
 }
-cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr name, int) {
+  const Call call;
+  if (name == cudaDevAttrGPUDirectRDMAFlushWritesOptions) {
+    return *value = !gpu.values["cannot_flush"], cudaSuccess;
+  }
   return *value = cudaGPUDirectRDMAWritesOrderingNone, cudaSuccess;
 }
 cudaError_t cudaDeviceFlushGPUDirectRDMAWrites(cudaFlushGPUDirectRDMAWritesTarget,
@@ -239,6 +277,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 }
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   Call call;
+  call.disturb_captures();
   ++gpu.values["polls"];
   if (gpu.random() % 4 == 0) call.advance();
   return *event->fired ? cudaSuccess : cudaErrorNotReady;
@@ -264,7 +303,7 @@ cudaError_t cudaFree(void* pointer) {
 
 CUresult cuMemGetAddressRange(CUdeviceptr* base, size_t* bytes, CUdeviceptr address) {
   const Call call;
-  const auto found = containing(gpu.allocations, address, std::mem_fn(&Allocation::bytes));
+  const auto found = allocation_at(address);
   if (found == gpu.allocations.end()) return CUDA_ERROR_NOT_FOUND;
   return *base = found->first, *bytes = found->second.bytes, CUDA_SUCCESS;
 }
@@ -283,7 +322,9 @@ cudaError_t cudaIpcOpenMemHandle(void** base, cudaIpcMemHandle_t packed, unsigne
   const int fd = open(path.c_str(), O_RDWR | O_CLOEXEC);
   if (fd < 0) return cudaErrorInvalidResourceHandle;
   ++gpu.values["peer_mappings"];
-  return *base = map_device_memory(fd, handle.bytes), cudaSuccess;
+  // Some hosts claim peer access, and lose what is written through it.
+  const int sharing = gpu.values["lose_peer_writes"] ? MAP_PRIVATE : MAP_SHARED;
+  return *base = map_device_memory(fd, handle.bytes, sharing), cudaSuccess;
 }
 cudaError_t cudaIpcCloseMemHandle(void* base) {
   return Call(), --gpu.values["peer_mappings"], unmap_device_memory(base), cudaSuccess;
@@ -312,7 +353,7 @@ cudaError_t cudaFreeHost(void* pointer) {
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* found, const void* pointer) {
   const Call call;
   *found = {};
-  if (number(pointer) & kDevice) {
+  if (is_on_device(number(pointer))) {
     found->type = cudaMemoryTypeDevice;
   } else if (const auto piece = pinned_at(number(pointer)); piece != gpu.pinned.end()) {
     const bool odd = gpu.values["scatter_aliases"] && piece->first >> 30 & 1;
@@ -332,7 +373,7 @@ cudaError_t cudaMemcpyAsync(void* dst, const void* src, size_t bytes, cudaMemcpy
   bool pageable = false;
   for (const uint64_t address : {number(dst), number(src)}) {
     require(!(address & kAlias), "the copy engine was given an alias");
-    if (address & kDevice) continue;
+    if (is_on_device(address)) continue;
     const auto piece = pinned_at(address);
     if (piece != pinned_at(address + bytes - 1)) return cudaErrorInvalidValue;
     pageable |= piece == gpu.pinned.end();

@@ -96,11 +96,13 @@ def _use_current_device():
 
 @contextlib.contextmanager
 def device(chosen):
+    is_outermost = not hasattr(_thread, "device")
     _thread.device = chosen
     try:
         yield
     finally:
-        del _thread.device
+        if is_outermost:
+            del _thread.device
 
 
 @contextlib.contextmanager
@@ -207,12 +209,12 @@ def _is_pinned(tensor):
 
 
 def install() -> None:
-    from pdxfer.cache.memory.gpu import fallback
+    from pdxfer.cache.memory.gpu import driver
 
     spec = importlib.util.spec_from_file_location("pdxfer._cuda", os.environ["PDXFER_FAKE_CUDA"])
     sys.modules["pdxfer._cuda"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["pdxfer._cuda"])
-    fallback._driver = lambda: library
+    driver.library = lambda: library
 
     torch.zeros, torch.as_tensor = _zeros, _as_tensor
     torch.Tensor.to, torch.Tensor.pin_memory, torch.Tensor.is_pinned = _to, _pin_memory, _is_pinned

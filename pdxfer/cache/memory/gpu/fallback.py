@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from pdxfer._native import CopyPlan, RelayExecutor
+from pdxfer.cache.memory.gpu import driver
 from pdxfer.errors import TransportError
 
 _MEMORY_TYPE, _DEVICE_MEMORY = 2, 2  # CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_MEMORYTYPE_DEVICE
@@ -25,7 +26,15 @@ class TorchCopies:
         self._device = device
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
-    def launch(self, plan: CopyPlan, stream: int, *_tuning: object) -> None:
+    def launch(
+        self,
+        plan: CopyPlan,
+        stream: int,
+        backend: str,
+        unroll: int,
+        block_quota: int,
+        block_threads: int,
+    ) -> None:
         """`stream` must be torch's current one."""
         _copy(*plan.indexed(), self._device)
 
@@ -36,14 +45,14 @@ class TorchCopies:
     def executor(self) -> RelayExecutor:
         """Served by a thread that ends when this object is dropped."""
         ordinal, context = ctypes.c_int(), ctypes.c_void_p()
-        _driver().cuDeviceGet(ctypes.byref(ordinal), self._device.index)
-        if status := _driver().cuDevicePrimaryCtxRetain(ctypes.byref(context), ordinal):
+        driver.library().cuDeviceGet(ctypes.byref(ordinal), self._device.index)
+        if status := driver.library().cuDevicePrimaryCtxRetain(ctypes.byref(context), ordinal):
             raise TransportError(f"CUDA has no context for {self._device}: error {status}.")
-        set_context, query_event = (
-            ctypes.cast(function, ctypes.c_void_p).value or 0
-            for function in (_driver().cuCtxSetCurrent, _driver().cuEventQuery)
+        set_context, query_event, exchange_capture_mode = (
+            ctypes.cast(getattr(driver.library(), name), ctypes.c_void_p).value or 0
+            for name in ("cuCtxSetCurrent", "cuEventQuery", "cuThreadExchangeStreamCaptureMode")
         )
-        relay = RelayExecutor(set_context, query_event, context.value or 0)
+        relay = RelayExecutor(set_context, query_event, exchange_capture_mode, context.value or 0)
         thread = threading.Thread(
             target=_serve, args=(relay, self._stream), name="pdxfer-torch-copies", daemon=True
         )
@@ -72,8 +81,7 @@ def _copy_and_wait(
     plans: list[tuple[NDArray[np.int64], NDArray[np.int64]]], stream: torch.cuda.Stream
 ) -> None:
     try:
-        # The device too, or leaving the stream would make a context on this thread's GPU 0.
-        with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        with driver.on_device(stream.device), torch.cuda.stream(stream):
             try:
                 for rows, indices in plans:
                     _copy(rows, indices, stream.device)
@@ -104,15 +112,12 @@ def _tensor_at(
     size = 1 + sum((count - 1) * stride for count, stride in zip(shape, strides, strict=True))
     kind = ctypes.c_uint()
     # Fails for pageable memory, and leaves `kind` zero.
-    _driver().cuPointerGetAttribute(ctypes.byref(kind), _MEMORY_TYPE, ctypes.c_uint64(address))
+    driver.library().cuPointerGetAttribute(
+        ctypes.byref(kind), _MEMORY_TYPE, ctypes.c_uint64(address)
+    )
     if kind.value == _DEVICE_MEMORY:
         described = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
         flat = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=described), device=device)
     else:
         flat = torch.frombuffer((ctypes.c_uint8 * size).from_address(address), dtype=torch.uint8)
     return flat.as_strided(shape, strides)
-
-
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")

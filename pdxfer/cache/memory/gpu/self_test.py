@@ -7,6 +7,7 @@ import threading
 import torch
 
 from pdxfer.cache.layout.planner import Pairing, View
+from pdxfer.cache.memory.gpu import driver
 from pdxfer.cache.memory.gpu.native import cuda
 from pdxfer.errors import OutOfMemory
 
@@ -37,7 +38,8 @@ def _try_kernels(device: torch.device) -> str | None:
         log.error(
             "pdxfer's CUDA kernels are OFF on %s, because %s. Copies go through torch, which is "
             "right but many times slower. `make gpu-check` writes a report to attach to a bug.",
-            *(device, fault.rstrip(".")),
+            device,
+            fault.rstrip("."),
         )
     return fault
 
@@ -56,9 +58,14 @@ def _compare_with_torch(device: torch.device) -> str | None:
     for src, dst in zip(_sources(before[0]), _destinations(wanted), strict=True):
         dst[dst_ids[tokens // 32], tokens % 32] = src[src_ids[tokens // 16], tokens % 16]
 
-    trials = [(True, False, 4), (False, False, 1), (False, False, 2), (False, True, 8)]
-    with torch.cuda.device(device), torch.cuda.stream(stream):
-        for src_on_host, dst_on_host, unroll in trials:
+    trials = [
+        (True, False, 4, 1024),
+        (False, False, 1, 1024),
+        (False, False, 2, 256),
+        (False, True, 8, 256),
+    ]
+    with driver.on_device(device), torch.cuda.stream(stream):
+        for src_on_host, dst_on_host, unroll, block_threads in trials:
             source = before[0].pin_memory() if src_on_host else before[0].to(device)
             target = before[1].pin_memory() if dst_on_host else before[1].to(device)
             pairing = Pairing(
@@ -66,7 +73,7 @@ def _compare_with_torch(device: torch.device) -> str | None:
                 [View.of(tensor, "BNHD") for tensor in _destinations(target)],
             )
             plan = pairing.plan(_SRC_IDS, _DST_IDS, _START, _END)
-            executor.launch(plan, stream.cuda_stream, "kernel", unroll)
+            executor.launch(plan, stream.cuda_stream, "kernel", unroll, block_threads=block_threads)
             stream.synchronize()
             if wrong := int((target.cpu() != wanted).sum()):
                 return f"{wrong} bytes of a copy from {source.device} to {target.device} were wrong"
