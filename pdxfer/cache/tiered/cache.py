@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import logging
-import math
 import os
 import secrets
 import threading
@@ -15,26 +14,27 @@ from typing import Self, TypedDict, TypeVar, Unpack
 
 from pdxfer.cache.host.budget import HostBudget
 from pdxfer.cache.host.pages import HostPages
-from pdxfer.cache.host.ranks import Group, check_group, smallest
-from pdxfer.cache.host.sizes import count_pages, usual_budget, warn_if_small
+from pdxfer.cache.host.ranks import Group, check_group
+from pdxfer.cache.host.sizes import usual_budget, warn_if_small
 from pdxfer.cache.layout.planner import BlockTables
 from pdxfer.cache.pool import KVPool
 from pdxfer.cache.storage import Storage
-from pdxfer.cache.tiered.back_end import MOST_WAITING_CALLS, BackEnd
+from pdxfer.cache.tiered.back_end import BackEnd
 from pdxfer.cache.tiered.caller_blocks import CallerBlocks
+from pdxfer.cache.tiered.calls import Calls
 from pdxfer.cache.tiered.controller import WRITE_POLICIES, Controller, Destination, Query
 from pdxfer.cache.tiered.events import CacheEvent, SectionFeed
 from pdxfer.cache.tiered.hashing import Content, Prompt, TokenIds, seed_of
 from pdxfer.cache.tiered.kinds import kinds_of
 from pdxfer.cache.tiered.opening import open_in_time, register_in_time
-from pdxfer.cache.tiered.pending import Load, Request, give
+from pdxfer.cache.tiered.pending import Load, Request
 from pdxfer.cache.tiered.search import Hit
-from pdxfer.cache.tiered.section import open_section
+from pdxfer.cache.tiered.section import agree_on_pages, count_section_pages, open_section
 from pdxfer.cache.tiered.storage_tier import StorageTier
 from pdxfer.cache.tiered.stored_format import StoredFormat
 from pdxfer.cache.workers import Workers
 from pdxfer.checks import choice, flag, seconds, whole_number
-from pdxfer.errors import Aborted, InvalidArgument, InvalidState, StorageError
+from pdxfer.errors import InvalidArgument, InvalidState, StorageError
 from pdxfer.waiting import Pending
 
 log = logging.getLogger(__name__)
@@ -42,10 +42,6 @@ T = TypeVar("T")
 
 PREFETCH_POLICIES = ("best_effort", "wait_complete", "timeout")
 EVICTION_POLICIES = ("adaptive", "lru")
-# A mark is tiny, and must outlast the states that it leads to, which are not evicted by age alone.
-_MARKS_FOR_EACH_PREFIX = 8
-# Threads start only as they are needed. The last few are never taken by a wait for storage.
-_MOST_THREADS = MOST_WAITING_CALLS + 64
 # While events are taken, this many stored pages of each kind are checked each second.
 _AUDITED_PAGES = 1024
 
@@ -119,10 +115,7 @@ class TieredCache:
             StoredFormat(kind.layout, tp_lcm_size, "" if kind.rule == "full" else f"{kind.name}_")
             for kind in kinds
         ]
-        layouts = [kind.layout for kind in kinds if kind.rule != "mark"]
-        counts = count_pages(pool, layouts, host_bytes, ratio, full_share)
-        # A prefix that needs a mark has a page of its own in every other section.
-        counts += [_MARKS_FOR_EACH_PREFIX * min(counts)] * (len(kinds) - len(layouts))
+        counts = count_section_pages(pool, kinds, host_bytes, ratio, full_share)
         budget = budget or usual_budget(pool)
 
         with contextlib.ExitStack() as resources:
@@ -131,12 +124,13 @@ class TieredCache:
                 forms = [naming.format for naming in namings]
                 store = resources.enter_context(open_in_time(storage, forms, self._timeout))
                 back_end = BackEnd(store, self._timeout)
+            counts = agree_on_pages(kinds, counts, group, self._timeout)
             sections = [
                 open_section(
                     resources,
                     pool,
                     kind,
-                    smallest(count, group, self._timeout),
+                    count,
                     storage=store,
                     shared=shared,
                     pin=flag("pin", pin),
@@ -174,18 +168,12 @@ class TieredCache:
             threshold=threshold,
             group=group,
         )
-        # Saves keep their order among themselves and with `invalidate`. So must the calls in which
-        # the ranks of a group meet.
-        self._saves = Workers("save", 1)
-        self._loads = Workers("load", _MOST_THREADS if group is None else 1)
-        self._waits = Workers("wait", _MOST_THREADS)
-        self._saving: set[Request] = set()
+        self._calls = Calls(loads_in_order=group is not None)
         self._audit: Future[None] | None = None
         self._next_audit = 0.0
-        self._requests: set[Request] = set()
         self._lock = threading.Lock()
         self._closed: Future[None] = Future()
-        self._pid = os.getpid()
+        self._closed.set_running_or_notify_cancel()  # so that no waiter can cancel it
         atexit.register(self._close_at_exit)
 
     async def __aenter__(self) -> Self:
@@ -221,13 +209,9 @@ class TieredCache:
         blocks = CallerBlocks(self._pool, block_ids, self._host.record_event())
         ends = blocks.ends_in(query.limit, self.page_tokens) if controller.has_tails else []
         request.holds.callback(blocks.check_for_saving(query.limit, ends).lift)
-        with self._lock:
-            # This save waits behind the others, so they may not wait for storage past its time.
-            request.deadline = time.monotonic() + request.timeout
-            for earlier in self._saving if controller.back_end else ():
-                earlier.deadline = min(earlier.deadline, request.deadline)
-            self._saving.add(request)
-        return self._run(self._saves, query, partial(controller.save, query, ends, blocks))
+        if controller.back_end:
+            self._calls.hurry_earlier_saves(request)
+        return self._run(self._calls.saves, query, partial(controller.save, query, ends, blocks))
 
     def lookup(
         self,
@@ -240,7 +224,9 @@ class TieredCache:
     ) -> Pending[int]:
         """The leading tokens in the host pool and storage. `load` may find fewer, so trust it."""
         query = self._query(token_ids, adapter, salt, content, None, timeout)
-        return self._run(self._loads, query, lambda: self._controller.lookup(query, False).tokens)
+        return self._run(
+            self._calls.loads, query, lambda: self._controller.lookup(query, False).tokens
+        )
 
     def find(
         self,
@@ -256,7 +242,7 @@ class TieredCache:
         """As `lookup`, and says which tier has the tokens. With `fetch` it prefetches them too."""
         query = self._query(token_ids, adapter, salt, content, label, timeout)
         work = partial(self._controller.lookup, query, flag("fetch", fetch))
-        return self._run(self._loads, query, work)
+        return self._run(self._calls.loads, query, work)
 
     def prefetch(
         self,
@@ -270,7 +256,7 @@ class TieredCache:
     ) -> Pending[int]:
         """Brings a prefix from storage to the host pool, and gives the tokens that are there."""
         query = self._query(token_ids, adapter, salt, content, label, timeout)
-        return self._run(self._waits, query, partial(self._controller.prefetch, query))
+        return self._run(self._calls.waits, query, partial(self._controller.prefetch, query))
 
     def load(
         self,
@@ -299,8 +285,8 @@ class TieredCache:
 
     def flush(self, *, timeout: float | None = None) -> Pending[bool]:
         """Waits for the writes that the policy has made due. False means that some were lost."""
-        self._check_open()
-        saves, request = self._saves.unfinished(), self._request(timeout)
+        self._calls.check_open()
+        saves, request = self._calls.saves.unfinished(), self._request(timeout)
 
         def flush() -> bool:
             wait(saves)  # each has a deadline of its own
@@ -311,7 +297,7 @@ class TieredCache:
                 back_end.wait(request, back_end.askers.submit(partial(self._audit_storage, None)))
             return complete
 
-        return self._start(self._waits, request, flush)
+        return self._calls.start(self._calls.waits, request, flush)
 
     def invalidate(self, weights: str | None = None) -> Pending[None]:
         """Makes everything that was saved so far a miss, as after a weight update.
@@ -319,13 +305,15 @@ class TieredCache:
         `weights` names the new weights, and pages of other weights stay in storage for whoever
         still runs them. Without it, this rank's stored pages are removed.
         """
-        self._check_open()
+        self._calls.check_open()
         request, remove = self._request(None), weights in (None, self._weights)
         seed_of(None, None, weights)  # checks it
         self._weights = self._weights if weights is None else weights
         # Cancelling the call ends only its wait: half an invalidation would leave stale hits.
         began = Request(request.timeout)
-        cleared = self._saves.submit(partial(self._invalidate, remove, self._count_reset(), began))
+        cleared = self._calls.saves.submit(
+            partial(self._invalidate, remove, self._count_reset(), began)
+        )
 
         def wait_for_removal() -> None:
             if (removal := cleared.result()) and not began.wait(removal):
@@ -338,7 +326,7 @@ class TieredCache:
             if removal:
                 removal.result()
 
-        return self._start(self._waits, request, wait_for_removal)
+        return self._calls.start(self._calls.waits, request, wait_for_removal)
 
     def reset(self, name: str | None = None) -> Pending[None]:
         """Makes everything that was saved so far a miss for this cache alone, from this call on.
@@ -346,7 +334,7 @@ class TieredCache:
         Storage and a shared pool keep their pages for others. From now on this cache shares pages
         only with caches that were reset with the same `name`, as the ranks of a server must be.
         """
-        self._check_open()
+        self._calls.check_open()
         if name is None and self._group is not None:
             raise InvalidArgument(
                 "reset() has no name, and the ranks of a group need the same one."
@@ -358,11 +346,11 @@ class TieredCache:
         self._reset_names.add(self._reset_name)
         self._forget_events(self._count_reset())
         tidy = (lambda: None) if self._is_shared else self._controller.clear_host
-        return self._start(self._saves, self._request(None), tidy)
+        return self._calls.start(self._calls.saves, self._request(None), tidy)
 
     def take_events(self) -> list[CacheEvent]:
         """What has entered and left the tiers since the last call. It never waits for storage."""
-        self._check_open()
+        self._calls.check_open()
         if not self._has_events:
             raise InvalidState("This cache keeps no events. Make it with events=True.")
         back_end, now = self._controller.back_end, time.monotonic()
@@ -374,13 +362,13 @@ class TieredCache:
 
     def stats(self) -> dict[str, int]:
         """Counters since the start, and the host pool's pages now."""
-        self._check_open()
+        self._calls.check_open()
         return self._controller.stats()
 
     def close(self) -> Pending[None]:
         """Cancels the calls in flight, finishes the backups, and frees the host pool."""
-        self._check_process()
-        if self._begin_closing():
+        self._calls.check_process()
+        if self._calls.begin_closing():
             threading.Thread(target=self._finish_closing, name="pdxfer-close").start()
         return Pending(self._closed)
 
@@ -432,7 +420,7 @@ class TieredCache:
         load = Load(request, self._pool.layers)
         to = Destination(blocks, cached, by_layer, load._report)
         work = partial(controller.load, query, to, use_storage=policy != "best_effort")
-        load._done = self._run(self._loads, query, work)
+        load._done = self._run(self._calls.loads, query, work)
         return load
 
     def _invalidate(self, remove_stored: bool, resets: int, began: Request) -> Future[None] | None:
@@ -441,13 +429,7 @@ class TieredCache:
         removal = self._controller.invalidate(remove_stored)
         began.note_progress()
         if removal:
-            pause = Request(began.timeout)
-            with self._lock:
-                pause.deadline = min((save.deadline for save in self._saving), default=math.inf)
-                self._saving.add(pause)
-            pause.wait(removal)
-            with self._lock:
-                self._saving.discard(pause)
+            self._calls.pause_saves(removal, began.timeout)
         return removal
 
     def _count_reset(self) -> int:
@@ -466,15 +448,8 @@ class TieredCache:
                 section.storage.audit(most)
 
     def _close_at_exit(self) -> None:
-        if os.getpid() == self._pid and self._begin_closing():
+        if self._calls.in_own_process and self._calls.begin_closing():
             self._finish_closing()
-
-    def _begin_closing(self) -> bool:
-        with self._lock:
-            return not self._closing() and self._closed.set_running_or_notify_cancel()
-
-    def _closing(self) -> bool:
-        return self._closed.running() or self._closed.done()
 
     def _finish_closing(self) -> None:
         atexit.unregister(self._close_at_exit)
@@ -485,31 +460,15 @@ class TieredCache:
             self._closed.set_exception(error)
 
     def _shut_down(self) -> None:
-        with self._lock:
-            requests = list(self._requests)
-        for request in requests:
-            request.cancel()
-        idle = [
-            workers.close(self._timeout + 1) for workers in (self._saves, self._loads, self._waits)
-        ]
+        idle = self._calls.close(self._timeout + 1)
         back_end = self._controller.back_end
-        if (not back_end or back_end.close()) and all(idle):
+        if (not back_end or back_end.close()) and idle:
             self._resources.close()
             # It has the indexes, and a shared one keeps its whole file in memory.
             self._open_controller = None
         else:
             # The stuck call may yet touch the pages, so they must stay this cache's.
             log.warning("Storage is stuck, so the host pool is kept until this process ends.")
-
-    def _check_process(self) -> None:
-        """A forked child has no threads, and must not lift its parent's locks on a shared pool."""
-        if os.getpid() != self._pid:
-            raise InvalidState("The cache belongs to the process that made it. Make one here.")
-
-    def _check_open(self) -> None:
-        self._check_process()
-        if self._closing():
-            raise InvalidState("The cache is closed.")
 
     def _query(
         self,
@@ -520,7 +479,7 @@ class TieredCache:
         label: object,
         timeout: float | None,
     ) -> Query:
-        self._check_open()
+        self._calls.check_open()
         resets, seed = self._resets, seed_of(adapter, salt, self._weights, self._reset_name)
         prompt = Prompt(token_ids, self.page_tokens, seed, content, label=label, resets=resets)
         limit = self._controller.usable_tokens(prompt.tokens)
@@ -534,34 +493,7 @@ class TieredCache:
             with query.leases:
                 return work()
 
-        return self._start(workers, query.request, with_leases)
-
-    def _start(self, workers: Workers, request: Request, work: Callable[[], T]) -> Pending[T]:
-        result: Future[T] = request.promise()
-
-        def serve() -> None:
-            try:
-                value = work()
-                request.lift_holds()
-                give(result, value)
-            except Aborted:
-                request.cancel()  # not with this error, whose traceback would keep the pools
-            except Exception as error:
-                request.fail(error)
-            finally:
-                with self._lock:
-                    self._requests.discard(request)
-                    self._saving.discard(request)
-
-        try:
-            with self._lock:
-                self._check_open()
-                workers.submit(serve)
-                self._requests.add(request)
-        except BaseException:
-            request.lift_holds()
-            raise
-        return Pending(result, request.cancel)
+        return self._calls.start(workers, query.request, with_leases)
 
 
 def _base_and_rate(value: object) -> tuple[float, float]:

@@ -174,7 +174,8 @@ class Controller:
         """Empties the host pool. Returns the removal of the stored pages, if one has begun."""
         # A removal that failed is still owed, whatever the new weights are called.
         if self.back_end and (remove_stored or self.back_end.suspended):
-            forms = [form for one in self.sections if one.storage for form in one.storage.forms]
+            tiers = [section.storage for section in self.sections if section.storage]
+            forms = [form for tier in tiers for form in tier.removable_forms]
             return self.back_end.remove(forms, self.clear_host)
         self.clear_host()
         return None
@@ -334,7 +335,9 @@ class Controller:
         """The longest hit that every rank can serve. `shorter` gives this rank's, up to a limit."""
         if self._group is None:
             return hit
-        subject = int.from_bytes(query.prompt.key_at(query.limit)[:7], "little")
+        # The limit will not do here, since each stage's own tables say what its blocks can take.
+        asked = self.usable_tokens(query.prompt.tokens)
+        subject = int.from_bytes(query.prompt.key_at(asked)[:7], "little")
         while True:
             # Another rank may spend its whole time-out on storage before it answers.
             timeout = 2 * query.request.timeout

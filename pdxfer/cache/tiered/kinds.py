@@ -17,8 +17,8 @@ from typing import Literal
 
 from pdxfer.cache.host.layout import HostLayout, Stack, checked_page_size
 from pdxfer.cache.layout.shard import Shard
-from pdxfer.cache.layout.spec import KVSpec, TensorSpec
-from pdxfer.cache.layout.tables import Table, tables_of
+from pdxfer.cache.layout.spec import KVSpec, TableSpec, TensorSpec
+from pdxfer.cache.layout.tables import tables_of
 from pdxfer.cache.tiered.hashing import Prompt, key_from
 from pdxfer.errors import Unsupported
 
@@ -75,8 +75,8 @@ class PageKind:
 def kinds_of(spec: KVSpec, shard: Shard, layout: str, page_size: int | None) -> list[PageKind]:
     """One rank's kinds of page, the full one first."""
     tables: dict[tuple[Rule, str], list[str]] = defaultdict(list)
-    for table in tables_of(spec, shard).values():
-        tables[_kind_of(table)].append(table.name)
+    for name in tables_of(spec, shard):
+        tables[_kind_of(spec.table(name))].append(name)
     if not tables:
         raise Unsupported(f"The rank ({shard}) has no layer with a cache.")
     kinds = [
@@ -84,9 +84,15 @@ def kinds_of(spec: KVSpec, shard: Shard, layout: str, page_size: int | None) -> 
         for (rule, name), names in sorted(tables.items())
     ]
     # Every rank needs marks, also a pipeline stage whose own layers keep every token.
-    if any(spec.table(name).kind in ("window", "state") for name in spec.tables):
+    if "mark" in kind_names(spec):
         kinds.append(PageKind("mark", "mark", _MarkLayout(spec, shard, layout, page_size, ())))
     return kinds
+
+
+def kind_names(spec: KVSpec) -> list[str]:
+    """The kinds of page of the whole model. A pipeline stage may have only some of them."""
+    names = sorted({_kind_of(spec.table(name))[1] for name in spec.tables})
+    return names if names == ["full"] else [*names, "mark"]
 
 
 def check_cacheable(spec: KVSpec) -> None:
@@ -94,7 +100,7 @@ def check_cacheable(spec: KVSpec) -> None:
     checked_page_size(spec, None)
 
 
-def _kind_of(table: Table) -> tuple[Rule, str]:
+def _kind_of(table: TableSpec) -> tuple[Rule, str]:
     if table.kind == "window":
         return "window", f"{'chunk' if table.chunked else 'window'}{table.window}"
     return ("state", "state") if table.kind == "state" else ("full", "full")

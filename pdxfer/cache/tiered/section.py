@@ -7,14 +7,19 @@ from dataclasses import dataclass
 from pdxfer._index import PrefixIndex
 from pdxfer.cache.host.budget import HostBudget
 from pdxfer.cache.host.pages import HostPages
-from pdxfer.cache.pool import KVPool
+from pdxfer.cache.host.ranks import Group, smallest
+from pdxfer.cache.host.sizes import count_pages
+from pdxfer.cache.pool import MAX_BLOCKS, KVPool
 from pdxfer.cache.storage import Storage
 from pdxfer.cache.tiered.events import SectionFeed
-from pdxfer.cache.tiered.kinds import PageKind
+from pdxfer.cache.tiered.kinds import PageKind, kind_names
 from pdxfer.cache.tiered.prefix import private_index
 from pdxfer.cache.tiered.shared_pool import SharedHostPages, shared_path
 from pdxfer.cache.tiered.storage_tier import StorageTier
 from pdxfer.errors import Unsupported
+
+# A mark is tiny, and must outlast the states that it leads to, which are not evicted by age alone.
+_MARKS_FOR_EACH_PREFIX = 8
 
 
 @dataclass
@@ -31,6 +36,33 @@ class Section:
         """Says for each key whether its page is in the host pool now. Nothing is held."""
         found: list[bool] = self.index.contains(b"".join(keys)).astype(bool).tolist()
         return found
+
+
+def count_section_pages(
+    pool: KVPool,
+    kinds: Sequence[PageKind],
+    host_bytes: int | str | None,
+    ratio: float | None,
+    full_share: float | None,
+) -> list[int]:
+    """The pages that this rank would give each kind."""
+    layouts = [kind.layout for kind in kinds if kind.rule != "mark"]
+    counts = count_pages(pool, layouts, host_bytes, ratio, full_share)
+    # A prefix that needs a mark has a page of its own in every other section.
+    return counts + [_MARKS_FOR_EACH_PREFIX * min(counts)] * (len(kinds) - len(layouts))
+
+
+def agree_on_pages(
+    kinds: Sequence[PageKind], counts: Sequence[int], group: Group, timeout: float
+) -> list[int]:
+    """For each kind, the fewest pages among the ranks that have it. A collective call."""
+    ours = {kind.name: count for kind, count in zip(kinds, counts, strict=True)}
+    # Every rank must take part for every kind, also a pipeline stage that has none of it.
+    agreed = {
+        name: smallest(ours.get(name, MAX_BLOCKS), group, timeout)
+        for name in kind_names(kinds[0].layout.spec)
+    }
+    return [agreed[name] for name in ours]
 
 
 def open_section(

@@ -60,8 +60,10 @@ class StorageTier:
         self._host, self._index, self._naming, self._feed = host, index, naming, feed
         self._write_back, self._batch_pages = write_back, batch_pages
         self._form, released = naming.format, naming.released_format
-        self.forms = [self._form, released] if adopt and released else [self._form]
-        """The formats that pages are read from. They are written in the first."""
+        self.removable_forms = [self._form, released] if released else [self._form]
+        """What an invalidation removes. A later cache could adopt pages that this one does not."""
+        # The formats that pages are read from. They are written in the first.
+        self._forms = self.removable_forms if adopt else [self._form]
         self._probes_left = _MOST_PROBES_FOR_RELEASED_PAGES if released and not adopt else 0
         self._lock = threading.RLock()
         self._reads: dict[tuple[bytes, bytes], _Read] = {}
@@ -76,10 +78,10 @@ class StorageTier:
             found, before = 0, -1
             while found != before:
                 before = found
-                for form in self.forms:
+                for form in self._forms:
                     if found < len(keys):
                         found += self._storage.count(form, keys[found:])
-                if len(self.forms) == 1:
+                if len(self._forms) == 1:
                     break
             if not found:
                 self._tell_of_released_pages(keys[0])
@@ -235,7 +237,7 @@ class StorageTier:
 
     def _get(self, keys: Sequence[bytes], pages: Ids) -> list[bool]:
         whole = [False] * len(keys)
-        for form in self.forms:
+        for form in self._forms:
             if due := [at for at, good in enumerate(whole) if not good]:
                 # After a failure the back end may still write these pages, so none is tried again.
                 if (got := self._move(form, [keys[at] for at in due], pages[due], False)) is None:
@@ -318,7 +320,7 @@ class StorageTier:
         return job
 
     def _exists(self, keys: Sequence[bytes]) -> list[bool]:
-        by_form = [self._storage.exists(form, keys) for form in self.forms]
+        by_form = [self._storage.exists(form, keys) for form in self._forms]
         return [any(answers) for answers in zip(*by_form, strict=True)]
 
     def _touch(self, keys: Sequence[bytes]) -> None:

@@ -50,10 +50,17 @@ def test_pages_without_settings_are_named_in_the_log_and_can_be_adopted(tmp_path
     assert restore(tmp_path, A, SCALED, adopt=True) == 0
 
 
+def test_pages_from_before_an_invalidation_cannot_be_adopted_later(tmp_path):
+    store(tmp_path, A, SPEC)
+    with open_cache(blank_pool(SCALED), tmp_path) as cache:
+        cache.invalidate().result()
+    assert restore(tmp_path, A, SCALED, adopt=True) == 0
+
+
 def test_blocks_that_are_freed_under_a_queued_save_are_not_given_away():
     pool, go_on = blank_pool(blocks=4), threading.Event()
     with open_cache(pool) as cache:
-        cache._saves.submit(go_on.wait)
+        cache._calls.saves.submit(go_on.wait)
         saves = [cache.save(A, ids := pool.alloc(4)), cache.save(A, ids)]
         pool.free(ids)
         saves[1].cancel()

@@ -234,13 +234,24 @@ def agree(rank, rendezvous):
         for end in ((10, 30, 50), (10, 21, 41))[rank]:
             save_at(cache, end)
         say([cache.lookup(TOKENS).result(), load_from(cache, TOKENS)])
+    # The first stage has only states, whose one id covers more tokens than the second's ids do.
+    spec = replace(RECURRENT, table_specs={"state": TableSpec("state", 1000)})
+    stage = Shard(pp_rank=rank, pp_size=2)
+    with hybrid_cache(spec, shard=stage, group=dist.group.WORLD, timeout=10) as cache:
+        save_at(cache, 30)
+        pool, ids = reference.paint(cache._pool), {"state": [3], "full": list(range(8))}
+        say([cache.stats()["host_pages"], cache.load(TOKENS, ids).result()])
+        reference.assert_holds(pool, (ids, 30))
+        say("whole")
         sys.stdin.readline()
 
 
-def test_ranks_settle_on_a_state_that_all_of_them_have(tmp_path):
+def test_ranks_and_stages_with_other_tables_settle_on_a_state_that_all_have(tmp_path):
     rendezvous = str(tmp_path / "rendezvous")
     with child(agree, 0, rendezvous) as first, child(agree, 1, rendezvous) as second:
         assert first.hear() == second.hear() == [10, 10]
+        assert first.hear() == second.hear() == [200, 30]
+        assert first.hear() == second.hear() == "whole"
 
 
 def test_layers_land_one_by_one():
