@@ -29,7 +29,7 @@ def test_every_spelling_of_a_dtype_gives_the_same_spec(dtype, spellings):
         assert pdxfer.KVSpec("m", 1, 2, 8, dtype=spelling) == spec
 
 
-@pytest.mark.parametrize("dtype", ["auto", "", "int4", "bf 16", None, 16, torch.float64])
+@pytest.mark.parametrize("dtype", ["auto", "", "int4", "bf 16", None, 16, torch.complex64])
 def test_an_unknown_dtype_is_named_beside_the_known_ones(dtype):
     with pytest.raises(pdxfer.InvalidArgument, match="bfloat16, float16") as caught:
         dtype_name(dtype)

@@ -111,6 +111,7 @@ void Connection::close() {
   }
   ucp_worker_destroy(worker_);
   worker_ = nullptr;
+  context_->refill_spare_descriptors();
   context_.reset();
 }
 

@@ -8,6 +8,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "ucx/spare_descriptors.h"
 #include "ucx/tcp_addresses.h"
 
 namespace pdxfer {
@@ -31,9 +32,11 @@ class Context {
   TcpAddresses::InUse use_tcp_addresses() const { return TcpAddresses::InUse(tcp_addresses_); }
   // UCX's own listing of the transports and devices in use.
   std::string describe() const;
+  void refill_spare_descriptors() const { spares_.refill(); }
 
  private:
   const TcpAddresses tcp_addresses_;
+  const SpareDescriptors spares_;
   ucp_context_h handle_;
 };
 

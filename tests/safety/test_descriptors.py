@@ -5,8 +5,10 @@ import os
 import resource
 
 import pytest
+from children import eventually
 
 import pdxfer
+from pdxfer.transport.control.addresses import Address
 from safety.cluster import SMALL, Cluster
 from safety.ranks import DecodeRank, PrefillRank
 
@@ -28,7 +30,15 @@ class Starved:
 
 
 class StarvedPrefill(Starved, PrefillRank):
-    pass
+    def close_link_while_starved(self, address):
+        """The control connection stays, since closing it would free descriptors in time."""
+        peers = self.role._peers
+        peer = peers.dialled(Address.parse(address))
+        self.leave_only(0)
+        with peers.reactor.lock:
+            peers.links.cut(peer)
+        eventually(lambda: not peer.link, "the link closes")
+        self.give_back()
 
 
 class StarvedDecode(Starved, DecodeRank):
@@ -52,6 +62,14 @@ def test_a_role_that_dials_refuses_one_peer_and_goes_on(cluster):
         prefill.give_back()
     prefill.leave_only(56)
     cluster.check_usable(prefill, new)
+
+
+def test_a_role_without_any_descriptor_drops_a_peer_and_closes(cluster):
+    prefill, first, second = cluster.start(StarvedPrefill), cluster.decode(), cluster.decode()
+    for decode in (first, second):
+        cluster.check_usable(prefill, decode)
+    prefill.close_link_while_starved(first.address())
+    cluster.check_usable(prefill, second)
     prefill.leave_only(0)
     prefill.close_role()
 
