@@ -18,6 +18,8 @@ T = TypeVar("T")
 Condition = Callable[[], object]
 # Every await of the roles ends in Monitor.wait, so this alone makes them all run without a loop.
 waits_block = ContextVar("waits_block", default=False)
+_PAUSE_SECONDS, _BETWEEN_PAUSES_SECONDS = 1e-6, 200e-6
+_next_pause = 0.0
 
 
 class Signal:
@@ -160,6 +162,8 @@ class Pending(Coroutine[Any, Any, T]):
     @property
     def finished(self) -> bool:
         """Whether `result()` would return or raise at once."""
+        if not self._future.done():
+            _let_workers_run()
         return self._future.done()
 
     def result(self) -> T:
@@ -202,6 +206,18 @@ class Pending(Coroutine[Any, Any, T]):
         except (asyncio.CancelledError, KeyboardInterrupt):
             self._cancel()
             raise
+
+
+def _let_workers_run() -> None:
+    """Lets go of the GIL for a moment, though not often enough to slow a loop that polls.
+
+    The cache's threads need the GIL between their native steps. Beside a caller that is busy in
+    Python, each would otherwise wait 5 ms for it.
+    """
+    global _next_pause
+    if time.monotonic() >= _next_pause:
+        time.sleep(_PAUSE_SECONDS)
+        _next_pause = time.monotonic() + _BETWEEN_PAUSES_SECONDS
 
 
 def blocking(call: Coroutine[Any, Any, T]) -> T:
