@@ -116,7 +116,7 @@ class CallerBlocks:
         if table.kind == "state":
             # With no id the answer is yes, so that the check of the ids names what is wrong.
             return record.get(ids[0], computed) == end if ids else end == computed
-        if end == computed or table.rows(end).start >= table.rows(computed).start:
+        if table.rows(end).start >= table.rows(self._written_to(table, computed)).start:
             return True
         # The later blocks must have records too. A load or a transfer drops the records of those
         # that it writes, and the ones before them may then be left from another prompt.
@@ -126,6 +126,18 @@ class CallerBlocks:
             record.get(block, 0) >= min((position + 1) * table.block_tokens, computed)
             for position, block in zip(positions, ids, strict=True)
         )
+
+    def _written_to(self, table: Table, computed: int) -> int:
+        """Where a window stands. That is past `computed` if a caller saves only a beginning."""
+        size, record = table.block_tokens, self._memory.blocks.state_tokens.get(table.name, {})
+        later = self._ids[table.name][computed // size :].tolist() if record else []
+        # An id that is only padding may have the record of some other place.
+        ends = (
+            end
+            for position, block in enumerate(later, computed // size)
+            if position * size < (end := record.get(block, 0)) <= (position + 1) * size
+        )
+        return max([computed, *ends])
 
 
 def _has_every_token(table: Table) -> bool:

@@ -365,6 +365,9 @@ class Controller:
 
     def _back_up(self, section: Section, pages: Ids, earlier_uses: Ids) -> None:
         due_at = WRITE_POLICIES[self._policy]
+        # A mark is evicted long after its state, which nobody else could find in storage till then.
+        if section.kind.rule == "mark" and due_at is None:
+            due_at = 1
         if section.storage and due_at and len(due := np.flatnonzero(earlier_uses + 1 >= due_at)):
             # From the first page on, since storage may have evicted what it once had.
             section.storage.back_up(pages[: due[-1] + 1])

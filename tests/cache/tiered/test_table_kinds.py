@@ -116,6 +116,20 @@ def test_blocks_before_the_window_count_only_if_their_writer_says_so():
         assert load_from(cache, TOKENS[:29]) == 28
 
 
+def test_a_window_that_has_moved_past_a_save_counts_only_where_it_was_written():
+    with hybrid_cache(WINDOWED) as cache:
+        pool, ids = reference.paint(cache._pool), list(range(13))
+        # A transfer brought the window of 30 tokens, and the model went on from there to 50.
+        reference.write(pool, ids, 30)
+        reference.write(pool, ids, 40)
+        reference.write(pool, ids, 50)
+        record = memory_of(pool).blocks.state_tokens["window"]
+        record.update({block: min(4 * block + 4, 50) for block in ids[5:]})
+        assert cache.save(TOKENS[:25], ids).result() == 0
+        assert cache.save(TOKENS[:35], ids).result() == 35
+        assert load_from(cache, TOKENS) == 35
+
+
 def test_a_state_is_kept_for_the_tokens_that_its_writer_recorded():
     with hybrid_cache(RECURRENT) as cache:
         pool, ids = cache._pool, list(range(8))
@@ -201,6 +215,8 @@ def test_other_write_policies_keep_all_that_a_hit_needs(policy, tmp_path):
             save_at(cache, 30, seed)
         assert cache.find(TOKENS[:40]).result() == (30, 30)
         assert load_from(cache, TOKENS[:40]) == 30
+    with hybrid_cache(RECURRENT, tmp_path) as other:
+        assert load_from(other, TOKENS[:40]) == 30
 
 
 def test_other_tensor_parallel_sizes_and_block_sizes_share_stored_states(tmp_path):
