@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 
 from pdxfer.cache.layout.planner import BlockTables
@@ -63,12 +64,13 @@ class Source:
     def extend(self, block_ids: BlockTables) -> None:
         """Takes the ids in all tables, or raises and takes none."""
         rows = ids_by_table(block_ids, self._ids, self._overlaid)
+        given = block_ids if isinstance(block_ids, Mapping) else dict.fromkeys(rows, block_ids)
         shared = None
         if len(rows) > 1 and not isinstance(block_ids, Mapping):
             shared = places_used(ids.positions for ids in self._ids.values())
         with self._lock:
             additions = [
-                (ids, ids.check(rows[table], shared or ids.positions))
+                (ids, ids.check(rows[table], shared or ids.positions, _is_array(given[table])))
                 for table, ids in self._ids.items()
             ]
             covered = self.tokens
@@ -86,7 +88,7 @@ class Source:
         """Says that a layer's tokens [start, end) are written, once `event` has fired."""
         if type(layer) is not int or layer not in self._layers:
             layer = check_layer(layer, self._layers)
-        if end is None and start == 0:
+        if end is None and type(start) is int and start == 0:
             start, end = 0, self.tokens
         else:
             start = whole_number("start", start, 0, self.tokens)
@@ -131,3 +133,7 @@ class Source:
             raise InvalidArgument("event was never recorded. Call its record() first.")
         self._events.append(event)
         return int(event.cuda_event)
+
+
+def _is_array(row: object) -> bool:
+    return isinstance(row, np.ndarray | torch.Tensor)

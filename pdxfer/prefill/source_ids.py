@@ -25,6 +25,10 @@ class Addition(NamedTuple):
     zeros_from: int | None = None
     """If the last id that is needed is a 0 in doubt, where the zeros that end the list start."""
     is_zero_padded: bool = False
+    zeros: int = 0
+    """How many 0s have come, other than as placeholders."""
+    may_be_padded: bool = False
+    """False while the ids have come in plain lists that would be right with nothing dropped."""
 
 
 class SourceIds:
@@ -33,7 +37,8 @@ class SourceIds:
     Ids beyond what the tokens need are dropped, and so are -1s, or two or more 0s, that end a row.
     Two endings may be padding or not: a single 0, and a row of nothing but placeholders. These are
     counted, and are beyond doubt once a layer is given for their tokens. If they were padding, the
-    list comes out too long, so ids to spare are refused after such an ending.
+    list comes out too long, so ids to spare are refused after such an ending, unless the rows are
+    plain lists with no other sign of padding: an allocator's list may well end in block 0.
     """
 
     __slots__ = ("_blocks", "_last", "_live", "_seen", "_tokens", "positions", "table")
@@ -66,20 +71,30 @@ class SourceIds:
         if self._last.ends_in_doubt and needed >= self._last.length:
             self._last = self._last._replace(ends_in_doubt=False, zeros_from=None)
 
-    def check(self, row: Ids, used: range) -> Addition:
-        """Changes nothing. `used` has the places that any table which shares the list reads."""
+    def check(self, row: Ids, used: range, is_array: bool = True) -> Addition:
+        """Changes nothing. `used` has the places that any table which shares the list reads.
+
+        `is_array` says that the caller gave an array or a tensor, as a row of a block table is.
+        """
         last = self._last
-        if not len(row) or (last.zeros_from is not None and not (row > 0).any()):
-            return last._replace(live=row[:0])
+        if not len(row):
+            return last._replace(live=row)
+        if last.zeros_from is not None and not (row > 0).any():
+            return last._replace(live=row[:0], may_be_padded=True)
         start, shifted = last.length, last.may_be_shifted or last.ends_in_doubt
         # A row that went on with more 0s shows that its 0 in the last place was padding too.
         if replaces_zero := last.zeros_from is not None and last.is_zero_padded:
             start, shifted = last.zeros_from or 0, last.may_be_shifted
         room = max(used.stop - start, 0)
         ids, spare = row[:room], row[room:]
-        if shifted and used and _has_blocks(spare):
+        placeholders = max(used.start - start, 0)
+        count, in_doubt = _count_before_padding(ids, placeholders)
+        zeros, padded = last.zeros, last.may_be_padded or is_array or count < len(ids)
+        if not padded and row.min() <= 0:
+            zeros += int(np.count_nonzero(row[placeholders:] == 0))
+            padded = zeros > 1 or bool((row[placeholders:] < 0).any())
+        if shifted and padded and used and _has_blocks(spare):
             raise self._unclear()
-        count, in_doubt = _count_before_padding(ids, max(used.start - start, 0))
         ids, zeros_from = ids[:count], None
         in_doubt &= len(row) > 1  # Nobody pads a row to a width of one.
         if in_doubt and start + count == used.stop:
@@ -101,6 +116,8 @@ class SourceIds:
             may_be_shifted=shifted,
             zeros_from=zeros_from,
             is_zero_padded=zeros_from is not None and len(spare) > 0 and not spare.any(),
+            zeros=zeros,
+            may_be_padded=padded,
         )
 
     def add(self, addition: Addition) -> None:
@@ -128,7 +145,8 @@ class SourceIds:
         return InvalidBlocks(
             f"The table {self.table.name!r} was given more ids than {self._tokens} tokens need, "
             "after a row that ended in one 0 or had only placeholders, so it is not clear whether "
-            "those were padding. Pad rows with -1, and only rows that have a block."
+            "those were padding. Pad rows with -1, and only rows that have a block. Give ids that "
+            "have no padding as a list."
         )
 
 

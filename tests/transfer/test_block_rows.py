@@ -62,6 +62,8 @@ async def test_what_follows_a_requests_blocks_is_neither_read_written_nor_held(r
         [[5, 0, 0, 0], [0, 7, 0, 0]],
         [[5, 0], [7]],
         [[5], [0], [7, 6]],
+        [[5, 0], [7, 6]],
+        [[5, 0], [7], [6, 4]],
     ],
 )
 async def test_each_chunk_may_be_padded(roles, rows):
@@ -76,6 +78,42 @@ async def test_each_chunk_may_be_padded(roles, rows):
         out.layer(1)
     await incoming.done()
     reference.assert_holds(decode.pool, ([1, 2, 3], TOKENS))
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [torch.tensor([5, 0]), torch.tensor([6, 7])],
+        [[5, 0], [6, 7, 0]],
+        [[5, 0], [6, 7, -1]],
+        [[5, 0, 0], [6, 0], [7]],
+    ],
+)
+async def test_a_zero_that_may_be_padding_is_refused_once_the_ids_are_too_many(roles, rows):
+    prefill, decode = roles
+    out = prefill.send("r", rows[0], TOKENS, decode.address)
+    for row in rows[1:-1]:
+        out.extend(row)
+    with pytest.raises(pdxfer.InvalidBlocks, match="not clear whether those were padding"):
+        out.extend(rows[-1])
+    await out.abort()
+
+
+def test_lists_without_padding_are_read_as_they_stand_however_many_ids_they_spare():
+    for seed in range(1000):
+        rng = random.Random(seed)
+        table, tokens = one_table(rng), rng.randint(1, 8)
+        ids = rng.sample(range(12), tokens + rng.randint(0, 4))
+        recycled = rng.randint(0, table.positions(tokens).start)
+        ids[:recycled] = [-1] * recycled
+        source, read = source_ids.SourceIds(table, 12, tokens), {}
+        cuts = sorted(rng.choices(range(len(ids) + 1), k=rng.randint(1, 3)))
+        for start, end in itertools.pairwise([0, *cuts, len(ids)]):
+            row = np.array(ids[start:end], np.int64)
+            source.add(addition := source.check(row, source.positions, is_array=False))
+            read.update(enumerate(addition.live.tolist(), addition.position))
+        source.require(tokens)
+        assert read == {at: ids[at] for at in source.positions}, seed
 
 
 @pytest.mark.parametrize("row", [[5, 0, 0, 0], [5, -1, -1], [5, 6, -1]])
