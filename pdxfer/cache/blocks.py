@@ -3,7 +3,7 @@
 import threading
 import time
 import weakref
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
@@ -80,9 +80,10 @@ class Blocks:
         in place, so this is a reason to refuse another length, and proves nothing."""
         self._watches: weakref.WeakSet[Watch] = weakref.WeakSet()
         self._lock = threading.RLock()
-        self._monitor, self._freed = Monitor(), Signal()
-        self._waiting: dict[str | None, list[object]] = defaultdict(list)
-        self.on_free: set[Callable[[], None]] = {self._freed.notify}
+        self._monitor = Monitor()
+        self._lines: dict[str | None, OrderedDict[Signal, None]] = defaultdict(OrderedDict)
+        """By table, the callers that wait for blocks. Only the first of a line is ever woken."""
+        self.on_free: set[Callable[[], None]] = set()
 
     @property
     def free_count(self) -> int:
@@ -144,23 +145,24 @@ class Blocks:
         """Callers are served in the order in which they came, so that none is passed for ever."""
         if count > self.total_in(table):
             raise self._too_few(count, table)
-        deadline, caller = time.monotonic() + timeout, object()
+        deadline, turn = time.monotonic() + timeout, Signal()
         with self._lock:
-            line = self._waiting[table]
-            line.append(caller)
+            line = self._lines[table]
+            line[turn] = None
+
+        def can_be_served() -> bool:
+            with self._lock:
+                return next(iter(line)) is turn and self.free_in(table) >= count
+
         try:
-            while await self._monitor.wait(
-                self._freed,
-                lambda: line[0] is caller and self.free_in(table) >= count,
-                deadline - time.monotonic(),
-            ):
+            while await self._monitor.wait(turn, can_be_served, deadline - time.monotonic()):
                 if (ids := self.try_alloc(count, table)) is not None:
                     return ids
             raise self._too_few(count, table, f" after {timeout:g} s in line")
         finally:
             with self._lock:
-                line.remove(caller)
-            self._freed.notify()
+                del line[turn]
+            self._wake_first_in_line()
 
     def free(self, ids: Ids | Mapping[str, Ids]) -> None:
         """Changes nothing unless all of the blocks are allocated."""
@@ -276,7 +278,15 @@ class Blocks:
             f"{self.total_in(table)} are free{when}."
         )
 
+    def _wake_first_in_line(self) -> None:
+        with self._lock:
+            firsts = [next(iter(line)) for line in self._lines.values() if line]
+        for turn in firsts:
+            turn.notify()
+
     def _announce(self) -> None:
+        if self._lines:
+            self._wake_first_in_line()
         for listener in tuple(self.on_free):
             listener()
 

@@ -12,6 +12,7 @@ import torch
 
 import pdxfer
 from pdxfer import KVPool, KVSpec, LayerSpec, Shard
+from pdxfer.waiting import Monitor
 
 SPEC = KVSpec("test", layers=2, kv_heads=4, head_dim=8, block_size=16, dtype="float16")
 
@@ -161,6 +162,19 @@ async def test_callers_that_wait_for_blocks_are_served_in_turn():
     cancelled.cancel()
     await asyncio.to_thread(pool.free, taken[2:])
     assert (await large, await small) == ([0, 1, 2], [3])
+
+
+async def test_a_freed_block_wakes_only_the_first_in_line(monkeypatch):
+    looks, holds = [], Monitor._holds
+    monkeypatch.setattr(Monitor, "_holds", lambda *given: (looks.append(1), holds(*given))[1])
+    pool = KVPool(SPEC, 1)
+    taken = pool.alloc(1)
+    waiters = [asyncio.create_task(pool.alloc_when_free(1)) for _ in range(100)]
+    await asyncio.sleep(0)
+    for waiter in waiters:
+        pool.free(taken)
+        taken = await waiter
+    assert len(looks) < 4 * len(waiters)
 
 
 def test_waiting_for_blocks_has_a_deadline():
