@@ -9,7 +9,7 @@ from typing import Any, Self, Unpack
 from pdxfer.cache.layout.planner import BlockTables
 from pdxfer.cache.layout.spec import MAX_TOKENS
 from pdxfer.cache.pool import KVPool, check_layer, memory_of
-from pdxfer.checks import seconds, whole_number
+from pdxfer.checks import as_integer, seconds, whole_number
 from pdxfer.decode.destination import Destination
 from pdxfer.decode.link import set_up_link
 from pdxfer.decode.protocol import DecodeProtocol
@@ -173,6 +173,7 @@ class Offer:
         self._request = request
         self._metadata: dict[str, Any] | None = None
         self._is_queued = self._is_answered = False
+        self._cached_tokens = 0
 
     @property
     def request_id(self) -> str:
@@ -210,16 +211,25 @@ class Offer:
     ) -> "Incoming | None":
         """As `grant`, but it never waits: it returns None while the pool lacks the blocks.
 
-        The offer then keeps its place in line. Call this again until it returns or raises, or
-        reject the offer.
+        The offer then keeps its place in line. Call this again, with the same `cached_tokens`,
+        until it returns or raises, or reject the offer. An offer with an `error` holds no blocks.
         """
+        request = self._request
         self._reactor.poll()
         with self._reactor.lock:
             if self._is_answered or not self._is_queued:
                 self._answer(block_ids, cached_tokens, timed=False)
-            elif block_ids is not None:
-                raise InvalidState(f"Request {self.request_id!r} is in line for the pool's blocks.")
-            if not self._request.destination and not self._request.ended:
+            elif not request.error and (
+                block_ids is not None or as_integer(cached_tokens) != self._cached_tokens
+            ):
+                raise InvalidState(
+                    f"Request {self.request_id!r} is in line for the pool's blocks. Call "
+                    f"try_grant(cached_tokens={self._cached_tokens}) as before, or reject it."
+                )
+            if request.error and request.is_uncollected:
+                raise request.error.with_traceback(None)
+            self._protocol.await_collection(request, not (request.destination or request.ended))
+            if request.is_uncollected:
                 return None
             self._is_answered = True
         return self._incoming()
@@ -266,7 +276,7 @@ class Offer:
             raise InvalidState(f"Request {self.request_id!r} has not been offered yet.")
         cached_tokens = whole_number("cached_tokens", cached_tokens, 0, self.tokens)
         if block_ids is None:
-            self._is_queued = True
+            self._is_queued, self._cached_tokens = True, cached_tokens
             self._protocol.queue_for_blocks(request, cached_tokens, timed)
         else:
             pool = self._role.pool

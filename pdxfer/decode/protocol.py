@@ -148,6 +148,10 @@ class DecodeProtocol:
                 too_large = f"Request {request.id!r} is larger than the whole pool"
                 self.fail(request, OutOfBlocks(f"{too_large}: it needs {shortage.text}."))
 
+    def await_collection(self, request: DecodeRequest, is_uncollected: bool) -> None:
+        """While this is set, a failure gives the blocks back: the caller cannot release them."""
+        request.is_uncollected = is_uncollected
+
     def serve_block_queue(self) -> None:
         """Called whenever blocks have become free, or the first in the queue has left it."""
         if self._is_serving_queue:
@@ -193,6 +197,7 @@ class DecodeProtocol:
             return
         log.info("Request %r failed: %s", request.id, error)
         request.error = copy_of(error)
+        request.wants_release |= request.is_uncollected
         self._end(request)
         if not self._failed.get(request.id) or request.legs:
             told = [leg.peer.rank.position for leg in request.legs]

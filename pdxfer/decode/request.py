@@ -48,6 +48,8 @@ class DecodeRequest:
         """The senders that have not offered it yet, or None before any offer."""
         self.claimed = False
         """Whether decode's caller knows of it."""
+        self.is_uncollected = False
+        """Whether it was put in line for blocks by a caller that polls, and has yet to get them."""
         self.destination: Destination | None = None
         """Its blocks, from the grant on."""
         self.deadline: tuple[float, float] = math.inf, math.inf

@@ -127,6 +127,23 @@ def test_offers_keep_their_place_in_line_for_blocks(pair):
     assert isinstance(large.error, pdxfer.Aborted)
 
 
+def test_an_offer_that_fails_before_its_blocks_are_collected_gives_them_back(pair):
+    prefill, decode = pair
+    taken = decode.pool.alloc(4)
+    out = prefill.send("r", [0, 1], 32, decode.address)
+    offer = eventually(decode.poll_offer, "the offer comes")
+    assert offer.try_grant(cached_tokens=16) is None
+    with pytest.raises(pdxfer.InvalidState, match="cached_tokens=16"):
+        offer.try_grant()
+    decode.pool.free(taken)
+    eventually(lambda: out.cached_tokens == 16, "the pool's blocks are granted")
+    out.start_abort()
+    eventually(lambda: offer.error and decode.pool.free_blocks == 4, "the blocks go back")
+    with pytest.raises(pdxfer.Aborted):
+        offer.try_grant(cached_tokens=16)
+    assert out.finished
+
+
 @pytest.mark.parametrize(("preempted", "kind"), [(False, pdxfer.Aborted), (True, pdxfer.Preempted)])
 def test_a_batch_goes_on_after_an_abort(pair, preempted, kind):
     prefill, decode = pair
