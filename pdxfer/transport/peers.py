@@ -126,6 +126,7 @@ class Peers(Generic[LinkT, LegT]):
 
     def disown(self) -> None:
         self.reactor.disown()
+        self._listener.disown()
 
     def paths(self) -> dict[str, PathStats]:
         return {

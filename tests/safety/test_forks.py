@@ -1,10 +1,14 @@
 """A forked child never hangs on what it inherits, and never disturbs its parent."""
 
+import multiprocessing
 import subprocess
 import sys
+import time
 
 import pytest
 from children import DEADLINE
+
+import pdxfer
 
 pytestmark = pytest.mark.slow
 
@@ -56,3 +60,19 @@ def test_a_child_is_refused_its_parents_roles_and_can_make_its_own_on_this_host(
         [sys.executable, "-c", PROGRAM], capture_output=True, text=True, timeout=DEADLINE
     )
     assert ended.stdout == "both ended\n", ended.stderr
+
+
+def test_a_child_does_not_keep_the_port_of_a_role_that_has_closed():
+    pool = pdxfer.KVPool(pdxfer.KVSpec("test", 1, 1, 8), 1)
+    context = multiprocessing.get_context("fork")
+    started = context.Event()
+    child = context.Process(target=lambda: (started.set(), time.sleep(DEADLINE)))
+    with pdxfer.Decode(pool) as decode:
+        child.start()
+    try:
+        assert started.wait(DEADLINE)
+        with pdxfer.Decode(pool, decode.address) as again:
+            assert again.address == decode.address
+    finally:
+        child.kill()
+        child.join()

@@ -130,7 +130,7 @@ class DialledConnection(ControlConnection):
         except zmq.ZMQError as error:
             self._lose(TransportError, f"cannot be dialled: {error}.")
 
-    def _on_event(self, event: int) -> None:
+    def _on_event(self, event: int, _value: int) -> None:
         if event == zmq.EVENT_CONNECTED:
             self._has_connected, self._refused_at = True, math.inf
         elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:

@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import os
 import time
 
 import zmq
@@ -23,6 +24,7 @@ class Listener:
         self._readers: list[Reader] = []
         self._accepted: dict[bytes, _Accepted] = {}
         self._probe_until = 0.0
+        self._listening_fd: int | None = None
 
     def listen(self, address: Address) -> int:
         """Takes a resolved address, and returns the port."""
@@ -33,7 +35,8 @@ class Listener:
         if key := self._sockets.key:
             self._authenticate_with(key)
             key.secure_listener(socket)
-        self._readers.append(self._sockets.monitor(socket, zmq.EVENT_DISCONNECTED, self._on_left))
+        events = zmq.EVENT_LISTENING | zmq.EVENT_DISCONNECTED
+        self._readers.append(monitor := self._sockets.monitor(socket, events, self._on_event))
         self._reactor.on_tick.append(self._probe)
         try:
             socket.bind(str(address))
@@ -42,9 +45,16 @@ class Listener:
                 f"Cannot listen on {address}: {zmq.strerror(error.errno or 0)}. "
                 "Use an address of this host and a free port, or port 0 for any."
             ) from None
+        monitor.read()  # The caller may fork at once, and `disown` needs the descriptor by then.
         return int(socket.get_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
+    def disown(self) -> None:
+        """A forked child would keep the port taken after its parent had closed the role or died."""
+        if self._listening_fd is not None:
+            os.close(self._listening_fd)
+
     def close(self) -> None:
+        self._listening_fd = None
         while self._readers:
             self._readers.pop(0).close(LINGER_MS)
         del self._handler
@@ -70,7 +80,10 @@ class Listener:
             connection.peer_host = peer_host
             self._handler.on_frame(connection, frame)
 
-    def _on_left(self, event: int) -> None:
+    def _on_event(self, event: int, fd: int) -> None:
+        if event == zmq.EVENT_LISTENING:
+            self._listening_fd = fd
+            return
         # After this first probe they wait for the tick, or a stranger who keeps hanging up could
         # flood the peers.
         if not self._probe_until:

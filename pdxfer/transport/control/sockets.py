@@ -98,8 +98,8 @@ class Sockets:
         socket.heartbeat_timeout = max(int(self._peer_timeout_ms * 0.7), 1)
         return socket
 
-    def monitor(self, socket: Socket, wanted: int, on_event: Callable[[int], None]) -> Reader:
-        """Reports what happens to a socket's TCP connections. It takes two descriptors."""
+    def monitor(self, socket: Socket, wanted: int, on_event: Callable[[int, int], None]) -> Reader:
+        """Reports each event of a socket's TCP connections, and its value. It takes two files."""
         # pyzmq's default name has the descriptor in it, which a socket that lingers may still use.
         name = f"inproc://monitor-{time.monotonic_ns()}"
         events = self.plain(zmq.PAIR)
@@ -109,11 +109,12 @@ class Sockets:
             events.close()
             raise Overloaded(f"There is no socket to spare: {error}.") from None
         events.connect(name)
-        return Reader(
-            self.reactor,
-            events,
-            lambda: on_event(parse_monitor_message(events.recv_multipart())["event"]),
-        )
+
+        def read_one() -> None:
+            message = parse_monitor_message(events.recv_multipart())
+            on_event(message["event"], message["value"])
+
+        return Reader(self.reactor, events, read_one)
 
     def close(self) -> None:
         """Every socket has been closed. This waits a moment for last frames to leave."""
