@@ -44,7 +44,7 @@ def pack_mapping(name: str, mapping: Mapping[str, Any] | None) -> bytes:
     try:
         packed = pack(dict(mapping) if isinstance(mapping, Mapping) else mapping)
         unpack_mapping(packed)
-    except (TypeError, ValueError, OverflowError, ProtocolError) as error:
+    except (TypeError, ValueError, OverflowError, RuntimeError, ProtocolError) as error:
         raise InvalidArgument(
             f"{name} must be a dict of plain values (text, bytes, numbers, lists, dicts): {error}"
         ) from None
