@@ -83,7 +83,7 @@ def measure(route: str, geometry: str, nbytes: int, sms: int, repeats: int = 3) 
         "best": max(sweep, key=lambda tuning: tuning["speed"]),
         "sweep": sweep,
     }
-    return result | {"meets_aim": result["best"]["speed"] >= aim * result["contiguous"]}
+    return result | {"meets_aim": result["default"] >= aim * result["contiguous"]}
 
 
 def measure_write_back(nbytes: int, repeats: int = 3) -> dict:
@@ -120,8 +120,10 @@ def main() -> None:
         print(
             f"{route:18}{geometry:18}{row['contiguous']:9.1f}{row['torch']:9.1f}"
             f"{row['default']:9.1f}{best['speed']:9.1f} (unroll {best['unroll']}, "
-            f"{best['block_quota']} SMs): aim {'met' if row['meets_aim'] else 'MISSED'}"
+            f"{best['block_quota']} SMs): aim {'met' if row['meets_aim'] else 'MISSED'} by default"
         )
+        if arguments.json:
+            arguments.json.write_text(json.dumps({"copies": copies}))
     write_back = measure_write_back(arguments.mib << 20)
     print("page-first write-back:", write_back)
     if arguments.json:

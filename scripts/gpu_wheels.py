@@ -4,7 +4,10 @@ import re
 import shutil
 import subprocess
 import sys
+import tarfile
+import tempfile
 import tomllib
+import zipfile
 from pathlib import Path
 
 WHEELS = Path("build/gpu-wheels")
@@ -13,15 +16,24 @@ MOST_MIB = 60
 settings = tomllib.loads(Path("pyproject.toml").read_text())
 needed = [*settings["build-system"]["requires"], *settings["project"]["dependencies"]]
 needed = [name for name in needed if not re.match(r"torch|numpy", name)]
+needed += settings["project"]["optional-dependencies"]["demo"]
 needed += ["pytest", "pytest-asyncio", "pytest-timeout"]
 # pip takes only the platforms that are spelled out.
 platforms = ["manylinux2014_x86_64", *(f"manylinux_2_{glibc}_x86_64" for glibc in range(17, 35))]
 
 shutil.rmtree(WHEELS, ignore_errors=True)
-download = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:"]
-download += ["--dest", WHEELS, "--python-version", sys.argv[1]]
-subprocess.run([*download, *(f"--platform={name}" for name in platforms), *needed], check=True)
-mib = sum(wheel.stat().st_size for wheel in WHEELS.iterdir()) / 2**20
-print(f"{WHEELS} holds {mib:.1f} MiB of wheels for Python {sys.argv[1]} on x86-64.")
+WHEELS.mkdir(parents=True)
+with tempfile.TemporaryDirectory() as scratch:
+    download = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:"]
+    download += ["--dest", scratch, "--python-version", sys.argv[1]]
+    subprocess.run([*download, *(f"--platform={name}" for name in platforms), *needed], check=True)
+    for wheel in Path(scratch).glob("*.whl"):
+        if not wheel.name.startswith("numpy-"):  # It would hide the one that torch came with.
+            zipfile.ZipFile(wheel).extractall(f"{scratch}/site")
+    # One archive is far smaller than the wheels, which compress each file alone.
+    with tarfile.open(packed := WHEELS / "site.tar.xz", "w:xz", preset=1) as archive:
+        archive.add(f"{scratch}/site", "site")
+mib = packed.stat().st_size / 2**20
+print(f"{WHEELS} holds {mib:.1f} MiB of packages for Python {sys.argv[1]} on x86-64.")
 if mib > MOST_MIB:
     sys.exit(f"That is more than {MOST_MIB} MiB.")

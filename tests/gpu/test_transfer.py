@@ -106,9 +106,12 @@ async def test_a_prefill_without_kernels_sends_with_torch(other_process, monkeyp
     assert "kernels are OFF" in caplog.text
 
 
-async def test_closing_unmaps_and_unpins(other_process, fake):
+async def test_closing_unmaps(other_process, fake):
     await transfer(other_process, "cuda", "cuda")
     assert fake.get("peer_mappings") == 0
+
+
+async def test_closing_unpins(other_process):
     await transfer(other_process, "cuda", "cpu")
     assert not pinning._ranges
 
@@ -134,6 +137,29 @@ async def test_gpudirect_rdma(other_process):
     except pdxfer.Unsupported as error:
         pytest.skip(f"needs GPUDirect RDMA: {error}")
     assert lanes == ["put"]
+
+
+@pytest.mark.parametrize("lane", ["auto", "packed"])
+@pytest.mark.parametrize(("src", "dst"), [("cuda:0", "cuda:1"), ("cuda:1", "cuda:0")])
+async def test_two_gpus(other_process, caplog, src, dst, lane):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    with torch.cuda.device(src):
+        lanes = await transfer(other_process, src, dst, lane=lane)
+    # Without peer access the pool is not mapped, and then the cause is given.
+    is_explained = staging_warnings(caplog) or rdma.active_ports()
+    assert lanes == ["mapped"] or lane == "packed" or is_explained
+
+
+async def test_a_decode_that_sees_only_its_own_gpu(monkeypatch):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    torch.cuda.init()
+    monkeypatch.setenv(
+        "CUDA_VISIBLE_DEVICES", os.getenv("CUDA_VISIBLE_DEVICES", "0,1").split(",")[1]
+    )
+    with ProcessPoolExecutor(1, SPAWN) as process:
+        print(await transfer(process, "cuda:0", "cuda:0"))
 
 
 async def test_an_event_is_taken_and_a_useless_one_refused():
