@@ -1,5 +1,6 @@
 """What keeps a hit right: the model's settings, and holds on the caller's blocks."""
 
+import json
 import threading
 from dataclasses import replace
 
@@ -48,6 +49,14 @@ def test_pages_without_settings_are_named_in_the_log_and_can_be_adopted(tmp_path
     with open_cache(blank_pool(SCALED), tmp_path, adopt=True) as cache:
         cache.invalidate().result()
     assert restore(tmp_path, A, SCALED, adopt=True) == 0
+
+
+def test_pages_of_llama_4_without_its_windows_can_be_adopted(tmp_path):
+    config = {"model_type": "llama4_text", "num_hidden_layers": 4, "dtype": "bfloat16"}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"attention_chunk_size": 32}))
+    spec = pdxfer.KVSpec.from_pretrained(tmp_path, layer_specs={})
+    store(tmp_path / "kv", A, pdxfer.KVSpec(spec.model, 4, 8, 128, revision=spec.revision))
+    assert restore(tmp_path / "kv", A, spec, adopt=True) == 64
 
 
 def test_pages_from_before_an_invalidation_cannot_be_adopted_later(tmp_path):
