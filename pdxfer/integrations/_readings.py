@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from pdxfer.cache.tiered import TieredCache
 from pdxfer.errors import InvalidState
-from pdxfer.prefill.api import Prefill
-from pdxfer.transport.role import Role
+from pdxfer.transport.role import Role, name_of
 from pdxfer.transport.stats import Waits
 
 Source = Role | TieredCache
@@ -48,7 +47,7 @@ def readings(source: Source) -> Iterator[Reading]:
 
 
 def _of_role(source: Role) -> Iterator[Reading]:
-    stats, role = source.stats(), "prefill" if isinstance(source, Prefill) else "decode"
+    stats, role = source.stats(), name_of(source)
     for family, outcomes in (("requests", stats["requests"]), ("bytes", stats["bytes"])):
         for outcome, lanes in outcomes.items():
             for lane, count in lanes.items():

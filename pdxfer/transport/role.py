@@ -3,17 +3,20 @@
 import atexit
 import os
 import threading
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from pdxfer.cache.pool import KVPool
 from pdxfer.errors import InvalidArgument, PeerUnreachable, Timeout, Unsupported, copy_of
 from pdxfer.transport.arguments import Addresses, address_list
 from pdxfer.transport.control.addresses import Address
-from pdxfer.transport.peer import Peer
-from pdxfer.transport.peers import Peers
 from pdxfer.transport.stats import RoleStats
 from pdxfer.transport.wire.routes import Rank
 from pdxfer.waiting import Signal, blocking
+
+# These load UCX, and the metrics of a cache alone import this module.
+if TYPE_CHECKING:
+    from pdxfer.transport.peer import Peer
+    from pdxfer.transport.peers import Peers
 
 
 class Role:
@@ -21,7 +24,7 @@ class Role:
 
     pool: KVPool
 
-    def __init__(self, pool: KVPool, peers: Peers[Any, Any], listen: str | None) -> None:
+    def __init__(self, pool: KVPool, peers: "Peers[Any, Any]", listen: str | None) -> None:
         self.pool, self._peers, self._tally = pool, peers, peers.protocol.tally
         self._reactor, self._options = peers.reactor, peers.options
         self._pid = os.getpid()
@@ -107,7 +110,7 @@ class Role:
     def __exit__(self, *_: object) -> None:
         blocking(self.close())
 
-    def _dial(self, name: str, addresses: Addresses) -> list[Peer[Any, Any]]:
+    def _dial(self, name: str, addresses: Addresses) -> list["Peer[Any, Any]"]:
         """The peers at the addresses in the argument `name`. The caller holds the lock."""
         parsed = [Address.parse(address) for address in address_list(name, addresses)]
         if len(set(parsed)) < len(parsed):
@@ -129,6 +132,11 @@ class Role:
             finally:
                 self._is_shut = True
                 self._shut.notify()
+
+
+def name_of(role: Role) -> str:
+    """Either `prefill` or `decode`."""
+    return role._peers.protocol.rank.role
 
 
 def rank_of(role: str, pool: KVPool) -> Rank:

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.slow
 PROGRAM = """
 from pathlib import Path
 import pdxfer, pdxfer.cli, pdxfer.kernels
+import pdxfer.integrations.prometheus, pdxfer.integrations.transformers
 from pdxfer import KVPool, KVSpec, TieredCache, TransferStats, blocking
 
 def has_ucx():

@@ -1,7 +1,10 @@
 """The requests behind the rows of a cache: reads a layer from their blocks, and writes one."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch.nn.functional import pad
@@ -12,7 +15,9 @@ from pdxfer.integrations.transformers import positions
 from pdxfer.integrations.transformers.blocks import RequestBlocks
 from pdxfer.integrations.transformers.layers import BY_TOKEN, Named
 from pdxfer.integrations.transformers.rows import Rows
-from pdxfer.prefill.api import Outgoing
+
+if TYPE_CHECKING:  # The roles load UCX, which a program that only caches does not need.
+    from pdxfer.prefill.api import Outgoing
 
 OFFSET = "position_offset"
 """The name under which a transfer carries its request's offset."""

@@ -1,7 +1,9 @@
 """Caches for Hugging Face transformers: one sends each layer, and one resumes from blocks."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
 from transformers import DynamicCache, PreTrainedModel
@@ -10,7 +12,6 @@ from pdxfer.cache.layout.planner import BlockTables
 from pdxfer.cache.layout.spec import MAX_TOKENS
 from pdxfer.cache.pool import KVPool
 from pdxfer.checks import flag, whole_number
-from pdxfer.decode.api import Incoming
 from pdxfer.errors import InvalidArgument, InvalidState, SpecMismatch
 from pdxfer.integrations.transformers import hooks, layers, specs
 from pdxfer.integrations.transformers.batch import OFFSET, Batch, Request
@@ -18,7 +19,10 @@ from pdxfer.integrations.transformers.blocks import RequestBlocks
 from pdxfer.integrations.transformers.rows import Rows
 from pdxfer.integrations.transformers.weights import adapter_digest
 from pdxfer.integrations.transformers.writer import Writer
-from pdxfer.prefill.api import Outgoing
+
+if TYPE_CHECKING:  # The roles load UCX, which a program that only caches does not need.
+    from pdxfer.decode.api import Incoming
+    from pdxfer.prefill.api import Outgoing
 
 _ADAPTER = "adapter"
 
