@@ -68,7 +68,7 @@ def describe_machine(rehearse: bool) -> dict:
 
 def steps(device: str) -> Iterator[Step]:
     """Those that tell the most come first, in case the machine is taken away."""
-    setup = [sys.executable, "setup.py", "--quiet", "egg_info", "--egg-base", WORK]
+    setup = [sys.executable, "setup.py", "--quiet", "egg_info", "--egg-base", WORK / "lib"]
     yield Step("build", [*setup, "build", "--build-base", WORK, "--build-lib", WORK / "lib"], 300)
     pdxfer = [sys.executable, "-c", "from pdxfer.cli import main; main()"]
     yield Step("doctor", [*pdxfer, "doctor"], 90)
@@ -173,7 +173,7 @@ def main() -> None:
         chosen = {name: step for name, step in chosen.items() if name in wanted}
     if "build" in chosen:
         shutil.rmtree(WORK, ignore_errors=True)
-        WORK.mkdir(parents=True)
+        (WORK / "lib").mkdir(parents=True)
         if WHEELS.exists():  # This needs no pip, which the machine may lack.
             with tarfile.open(WHEELS) as archive:
                 archive.extractall(WORK, filter="data")
