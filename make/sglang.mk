@@ -18,9 +18,9 @@ sglang-check: build $(SGLANG)/.serving
 sglang-wait: build $(SGLANG)/.serving
 	$(SGLANG_PYTHON) $(SGLANG_TESTS)/measure_wait.py $(ARGS)
 
-$(SGLANG)/.serving: $(SGLANG)/.installed
+$(SGLANG)/.serving: $(SGLANG_TESTS)/requirements-servers.txt $(SGLANG)/.installed
 	$(SGLANG)/bin/pip install --quiet --no-compile --no-warn-conflicts \
-		--constraint constraints.txt sglang-router==0.3.2
+		--constraint constraints.txt --requirement $<
 	$(BIN)/hf download HuggingFaceTB/SmolLM2-135M-Instruct --exclude 'onnx/*' --exclude 'runs/*'
 	touch $@
 

@@ -17,6 +17,8 @@ _MODEL_FLAGS = (
     "indexer_kv_cache_dtype",
     "qsa_indexer_dtype",
     "modelopt_quant",
+    "quantize_and_serve",
+    "model_impl",
     "training_free_loop",
     "inkling2_loop_num_passes",
     "inkling2_loop_share_cache",
@@ -53,6 +55,7 @@ def model_identity(model: str | None = None, draft_model: str | None = None) -> 
         "--dtype": str(config.dtype).removeprefix("torch."),
         "--quantization": config.quantization,
         "--quantization-param-path": _digest(flags.quantization_param_path),
+        "--mm-process-config": runtime_context.get_mm().mm_process_config or None,
         "--load-format": "dummy" if flags.load_format == "dummy" else None,
         **{f"--{name.replace('_', '-')}": getattr(flags, name) for name in _MODEL_FLAGS},
     }

@@ -1,6 +1,5 @@
 """Real SGLang servers with SmolLM2, compared with one server. `make sglang-check` runs this."""
 
-import contextlib
 import functools
 import uuid
 
@@ -15,8 +14,10 @@ from sglang_servers import (
     prompt,
     router,
     until,
+    with_plugin,
 )
 from sglang_support import skip_unless_isolated
+from sglang_tiny_models import tiny_model
 
 pytestmark = pytest.mark.timeout(3600)
 
@@ -31,10 +32,9 @@ def logs(tmp_path_factory):
     return tmp_path_factory.mktemp("logs")
 
 
-@pytest.fixture(scope="module")
-def check_answer(logs):
-    """Compares a reply with that of one server, which has the plugin installed and not chosen."""
-    with Server(logs / "single.log") as single:
+def answers_of_one_server(log, **flags):
+    """Returns a function that compares a reply with that server's, which has no back end."""
+    with Server(log, **flags) as single:
         single.ready()
         prompts = [SHORT, CHUNKS, *AT_ONCE]
         expected = {tuple(one): single.generate(body(one, **LOGPROBS)) for one in prompts}
@@ -51,15 +51,6 @@ def compare(expected, tokens, reply):
     )
 
 
-@contextlib.contextmanager
-def started(logs, name, prefill_flags=(), decode_flags=(), **flags):
-    with (
-        Server(logs / f"{name}-prefill.log", "prefill", **flags, **dict(prefill_flags)) as prefill,
-        Server(logs / f"{name}-decode.log", "decode", **flags, **dict(decode_flags)) as decode,
-    ):
-        yield prefill.ready(), decode.ready()
-
-
 def check_prompts(generate, check_answer):
     for tokens in (SHORT, CHUNKS, CHUNKS):
         check_answer(tokens, generate(body(tokens, **LOGPROBS)))
@@ -74,21 +65,41 @@ def check_that_it_still_serves(pair, check_answer):
         server.check_that_no_page_is_held()
 
 
-def in_mid_transfer(prefill, decode):
+def in_mid_transfer(prefill, decode, tokens=LONG):
     """Starts a long prompt, and returns once some of its chunks have been sent."""
+    for server in (prefill, decode):  # This also empties their caches.
+        server.check_that_no_page_is_held()
     before, rid = prefill.chunks_computed(), uuid.uuid4().hex
-    replies = post_to_both(prefill, decode, body(LONG, rid=rid))
+    replies = post_to_both(prefill, decode, body(tokens, rid=rid))
     until(lambda: prefill.chunks_computed() >= before + 3, "three chunks")
     assert decode.metric("pdxfer_requests_in_flight") == 1
     return rid, replies
 
 
-class TestOnePair:
+def check_an_abort(pair, side, tokens=LONG):
+    rid, replies = in_mid_transfer(*pair, tokens)
+    assert pair[side].post("/abort_request", {"rid": rid}).ok
+    assert "Aborted by AbortReq" in replies[1 - side].result().text
+    replies[side].result()
+
+
+class TestSmolLM2:
     @pytest.fixture(scope="class")
-    def pair(self, logs, check_answer):
+    def check_answer(self, logs):
+        return answers_of_one_server(logs / "single.log")
+
+    @pytest.fixture(scope="class")
+    def starting(self, logs):
         caching = {"disaggregation_decode_enable_radix_cache": True}
-        with started(logs, "plain", decode_flags=caching) as pair:
-            yield pair
+        with (
+            Server(logs / "prefill.log", "prefill") as prefill,
+            Server(logs / "decode.log", "decode", **caching) as decode,
+        ):
+            yield prefill, decode
+
+    @pytest.fixture(scope="class")
+    def pair(self, starting, check_answer):
+        return [server.ready() for server in starting]
 
     def test_the_output_is_that_of_one_server(self, pair, check_answer):
         check_prompts(functools.partial(generate_on_both, *pair), check_answer)
@@ -121,12 +132,7 @@ class TestOnePair:
 
     @pytest.mark.parametrize("side", [0, 1], ids=["prefill", "decode"])
     def test_an_abort_in_mid_transfer(self, pair, check_answer, side):
-        for server in pair:
-            server.check_that_no_page_is_held()
-        rid, replies = in_mid_transfer(*pair)
-        assert pair[side].post("/abort_request", {"rid": rid}).ok
-        assert "Aborted by AbortReq" in replies[1 - side].result().text
-        replies[side].result()
+        check_an_abort(pair, side)
         check_that_it_still_serves(pair, check_answer)
 
     @pytest.mark.parametrize("side", [0, 1], ids=["prefill", "decode"])
@@ -139,3 +145,26 @@ class TestOnePair:
         pair[side].start()
         pair[side].ready()
         check_that_it_still_serves(pair, check_answer)
+
+
+@pytest.mark.parametrize(
+    ("kind", "tables", "prefills"),
+    [
+        ("llama", ["kv"], [{"tp_size": 2}, {"pp_size": 2, "page_size": 8}]),
+        ("gemma2", ["kv", "swa"], [{}]),
+    ],
+    ids=["tp-and-pp", "windows"],
+)
+def test_a_small_random_model(logs, kind, tables, prefills):
+    flags = {"model": tiny_model(logs, kind), "skip_tokenizer_init": True}
+    if "swa" in tables:
+        flags["environment"] = with_plugin(logs, "sglang_window_fix")
+    with Server(logs / f"{kind}-decode.log", "decode", **flags) as decode:
+        check_answer = answers_of_one_server(logs / f"{kind}-single.log", **flags)
+        assert f"pdxfer moves the tables {tables}" in decode.ready().log.read_text()
+        for ranks in prefills:
+            with Server(logs / f"{kind}-prefill.log", "prefill", **flags, **ranks) as prefill:
+                pair = prefill.ready(), decode
+                check_prompts(functools.partial(generate_on_both, *pair), check_answer)
+                check_an_abort(pair, 1, prompt(2200, 4))
+                check_that_it_still_serves(pair, check_answer)

@@ -4,31 +4,21 @@ Each back end gets a pair of real servers with SmolLM2, and one request at a tim
 """
 
 import argparse
-import os
 import statistics
 import tempfile
 from pathlib import Path
 
-from sglang_servers import Server, body, generate_on_both, prompt
+from sglang_servers import Server, body, generate_on_both, prompt, with_plugin
 
 BACK_ENDS = ("pdxfer", "mooncake_tcp")
 
 
-def install_stopwatch(folder):
-    """Returns a PYTHONPATH on which SGLang finds the plugin."""
-    (package := folder / "stopwatch-0.dist-info").mkdir()
-    (package / "METADATA").write_text("Name: stopwatch\nVersion: 0\n")
-    entry = "[sglang.srt.plugins]\nstopwatch = sglang_stopwatch:register\n"
-    (package / "entry_points.txt").write_text(entry)
-    return os.pathsep.join([str(folder), str(Path(__file__).parent), os.environ["PYTHONPATH"]])
-
-
-def measure(folder, path, backend, lengths, repeats):
+def measure(folder, plugin, backend, lengths, repeats):
     """The median wait for each length, and the tokens that came."""
     passes = {mode: folder / f"{backend}-{mode}.passes" for mode in ("prefill", "decode")}
 
     def server(mode):
-        environment = {"PYTHONPATH": path, "STOPWATCH_FILE": str(passes[mode])}
+        environment = plugin | {"STOPWATCH_FILE": str(passes[mode])}
         log = folder / f"{backend}-{mode}.log"
         return Server(log, mode, backend, environment=environment, **flags)
 
@@ -40,7 +30,7 @@ def measure(folder, path, backend, lengths, repeats):
         ended, began = (passes[mode].read_text().split() for mode in ("prefill", "decode"))
         return float(began[0]) - float(ended[-1])
 
-    flags, outputs = {"page_size": 16, "chunked_prefill_size": 2048}, []
+    flags, outputs = {"page_size": 16, "chunked_prefill_size": 2048, "sleep_on_idle": False}, []
     with server("prefill") as prefill, server("decode") as decode:
         prefill.ready(), decode.ready()
         wait(32, 0)  # The first request also connects.
@@ -55,9 +45,9 @@ def main():
     given = parser.parse_args()
     folder = Path(tempfile.mkdtemp(prefix="sglang-wait-"))
     print(f"The servers' logs are in {folder}.")
-    path = install_stopwatch(folder)
+    plugin = with_plugin(folder, "sglang_stopwatch")
     (ours, our_tokens), (theirs, their_tokens) = (
-        measure(folder, path, backend, given.tokens, given.repeats) for backend in BACK_ENDS
+        measure(folder, plugin, backend, given.tokens, given.repeats) for backend in BACK_ENDS
     )
     assert our_tokens == their_tokens
     print("| Tokens | pdxfer, ms | Mooncake over TCP, ms | Ratio |\n|---|---|---|---|")

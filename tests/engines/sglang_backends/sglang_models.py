@@ -4,7 +4,7 @@ The places are worked out here from the pools' own tensors, with no help from pd
 """
 
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from sglang.srt.configs.mamba_utils import Mamba2CacheParams, Mamba2StateDType, Mamba2StateShape
@@ -41,7 +41,7 @@ class Part:
         """Bytes that depend on the request, the tensor, the row and the model's head."""
         shape = [len(self.rows), *self.tensor.view(torch.uint8).shape[1:]]
         if self.heads:
-            shape[1] = 256
+            shape[1] = 128
         random = torch.Generator().manual_seed(zlib.crc32(f"{seed} {self.name}".encode()))
         values = torch.randint(1, 256, shape, generator=random, dtype=torch.uint8)
         return values[:, self.heads] if self.heads else values
@@ -56,10 +56,10 @@ class Mha:
     draft: bool = False
     """Whether it has a draft of one MHA layer."""
     dtype: torch.dtype = torch.bfloat16
-    size: int = field(init=False)
 
     def __post_init__(self):
-        self.size = 128 * self.page
+        self.pages = 96 if self.page < 64 else 16
+        self.size = self.pages * self.page
         self.requests = ReqToTokenPool(REQUESTS, 2048, **ON_CPU)
         self.pool = self.make_pool()
         self.allocator = self.make_allocator()
@@ -128,11 +128,16 @@ class Mla(Mha):
 class Indexed(Mla):
     """As DeepSeek V3.2. Layer 2 reuses the index of the layer before."""
 
+    tokens_in_row = 1
+
     def make_pool(self):
         return DSATokenToKVPool(
             *(self.size, self.page, 16, self.dtype, 8, len(self.layers)),
             index_head_dim=128,
             kv_cache_dim=24,
+            index_kpool=self.tokens_in_row,
+            index_kpool_compress=self.tokens_in_row > 1,
+            max_running_requests=REQUESTS,
             skip_topk_layers=[layer == 2 for layer in self.layers],
             **self.stage(self.layers),
         )
@@ -140,6 +145,27 @@ class Indexed(Mla):
     def own_parts(self, row, slots):
         indexes = zip(self.layers, self.pool.index_key_cache.buffer, strict=True)
         return super().own_parts(row, slots) + self.page_parts("index", indexes, slots)
+
+
+class PooledIndex(Indexed):
+    """Its indexer has a row for every 4 tokens, and a tail for the tokens that fill none yet."""
+
+    tokens_in_row = 4
+
+    def make_pool(self):
+        pool = super().make_pool()
+        pool.full_kv_pool = pool  # SGLang looks for a tail only inside a hybrid model's pool.
+        return pool
+
+    def own_parts(self, row, slots):
+        parts = super().own_parts(row, slots)
+        tails = {"key": self.pool._compress_tail_k, "score": self.pool._compress_tail_score}
+        return parts + [
+            self.state_part(f"{name} {layer}", tensor, row, slots)
+            for name, tensors in tails.items()
+            for layer, tensor in zip(self.layers, tensors, strict=True)
+            if len(slots) % 4 and len(tensor)
+        ]
 
 
 class Windowed(Mha):
@@ -230,7 +256,7 @@ class DeepSeekV4(Windowed):
             swa_size=self.size,
             c4_size=self.size // 4,
             c128_size=self.size // 128,
-            c4_state_pool_size=129 * 8,
+            c4_state_pool_size=(self.pages + 1) * 8,
             c128_state_pool_size=(REQUESTS + 1) * 128,
             page_size=self.page,
             swa_page_size=self.page,

@@ -55,7 +55,7 @@ class Stages:
 class Rank:
     def __init__(self, mode, model, stage):
         self.model, self.rows = model, list(range(1, 8))
-        self.pages = random.Random(mode).sample(range(1, 128), 127)
+        self.pages = random.Random(mode).sample(range(1, model.pages + 1), model.pages)
         self.first_tokens = utils.MetadataBuffers(8, 16, torch.float32, 0)
         if model.allocator.window_pool_names():
             kv_storage_of(model.requests, model.allocator).bind_window_retention(WINDOW, None)

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import requests
 from prometheus_client.parser import text_string_to_metric_families
@@ -20,6 +21,8 @@ ENVIRONMENT = {
     "SGLANG_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
+    "SGLANG_CPU_OMP_THREADS_BIND": "0|1",  # Without it, each rank needs a NUMA node of its own.
+    "TORCHDYNAMO_DISABLE": "1",  # Under TP, SGLang would compile a few functions for minutes.
     "PDXFER_KEY": "the-key-of-these-checks",
     # A server that finds a page missing while it is idle then exits.
     "SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": "1",
@@ -36,13 +39,19 @@ FLAGS = {
     "chunked-prefill-size": 64,
     "enable-metrics": True,
     "skip-server-warmup": True,
+    "sleep-on-idle": True,
 }
+PORTS_GIVEN = set()
 THREADS = ThreadPoolExecutor(32)
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """Never the same twice: a server takes its ports long after they were picked."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            if (port := server.getsockname()[1]) not in PORTS_GIVEN:
+                PORTS_GIVEN.add(port)
+                return port
 
 
 def until(condition, what):
@@ -60,6 +69,16 @@ def prompt(tokens, seed):
 def body(tokens, new_tokens=8, **fields):
     sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
     return {"input_ids": tokens, "sampling_params": sampling, **fields}
+
+
+def with_plugin(folder, module):
+    """The environment in which SGLang loads a module of this folder as a plugin."""
+    (package := folder / module / f"{module}-0.dist-info").mkdir(parents=True)
+    (package / "METADATA").write_text(f"Name: {module}\nVersion: 0\n")
+    entry = f"[sglang.srt.plugins]\n{module} = {module}:register\n"
+    (package / "entry_points.txt").write_text(entry)
+    folders = [package.parent, Path(__file__).parent, os.environ["PYTHONPATH"]]
+    return {"PYTHONPATH": os.pathsep.join(map(str, folders))}
 
 
 class Process(contextlib.AbstractContextManager):
@@ -118,7 +137,7 @@ class Server(Process):
         if mode == "decode":  # The default pins its memory with CUDA.
             given["disaggregation-decode-retraction-backup"] = "cpu_tensor"
         given |= {name.replace("_", "-"): value for name, value in flags.items()}
-        options = [f"--{k}" if v is True else f"--{k}={v}" for k, v in given.items()]
+        options = [f"--{k}" if v is True else f"--{k}={v}" for k, v in given.items() if v]
         super().__init__(log, ["-m", "sglang.launch_server", *options], environment)
 
     def metric(self, name, **labels):

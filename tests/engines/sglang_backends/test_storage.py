@@ -77,6 +77,12 @@ def host_pool(kind, layout="page_first", dtype=torch.bfloat16):
     return pool
 
 
+@pytest.fixture(autouse=True)
+def no_reserve(monkeypatch):
+    """SGLang makes no host pool, however small, unless 10 GiB are free."""
+    monkeypatch.setattr("sglang.srt.mem_cache.pool_host.base.HICACHE_HOST_MEMORY_RESERVE_BYTES", 0)
+
+
 @pytest.fixture
 def backend(tmp_path):
     made = []
@@ -220,6 +226,7 @@ LINEAR_ROPE = '{"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_
         ({"revision": "v2"}, 0),
         ({"dtype": "float16"}, 0),
         ({"load_format": "dummy"}, 0),
+        ({"mm_process_config": {"image": {"max_pixels": 4096}}}, 0),
         ({"kv_cache_dtype": "fp8_e5m2"}, 0),
         ({"speculative_algorithm": "EAGLE"}, 0),
     ],

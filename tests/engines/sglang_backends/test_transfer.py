@@ -16,10 +16,10 @@ from sglang.srt.disaggregation import utils
 from sglang.srt.disaggregation.base.conn import KVPoll, StateType
 from sglang.srt.disaggregation.common.conn import KVTransferError
 from sglang.srt.disaggregation.decode import DecodeRequest, DecodeTransferQueue
-from sglang_models import DeepSeekV4, Gdn, Indexed, Mamba2, Mha, Mla, Windowed
+from sglang_models import DeepSeekV4, Gdn, Indexed, Mamba2, Mha, Mla, PooledIndex, Windowed
 from sglang_rig import Server, cause, finish, meet, reach, request, transfer
 from sglang_servers import free_port
-from sglang_support import model_folder, server_args
+from sglang_support import model_folder, server_args, skip_unless_isolated
 
 import pdxfer
 
@@ -28,6 +28,7 @@ KEY, OTHER_KEY = "a" * 32, "b" * 32
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
+    skip_unless_isolated("One of these prefills")
     return model_folder(tmp_path_factory.mktemp("model"), full_attention_layer_ids=[1, 3])
 
 
@@ -67,6 +68,7 @@ def begin(prefill, decode, tokens=21):
         (Mha, {}, {"tp": 8}),
         (Mla, {"tp": 2, "draft": True}, {"pp": 2, "draft": True}),
         (Indexed, {"pp": 2, "page": 64}, {"tp": 2, "page": 64}),
+        (PooledIndex, {"page": 256}, {"pp": 2, "page": 256}),
         (Windowed, {"pp": 2}, {"tp": 2}),
         (Gdn, {"tp": 2, "pp": 2}, {}),
         (Gdn, {}, {"tp": 2}),
@@ -179,7 +181,7 @@ def test_an_abort_reaches_the_other_server(pair, side, when):
     else:
         sending.compute(21)  # A batch goes on with a request that has failed.
     assert all("Aborted by AbortReq" in cause(half) for half in (sending, receiving))
-    assert sending.transfer.failed_by_requested_abort()
+    assert sending.transfer.failed_by_requested_abort() == (side == 0)
     transfer(*pair, 9)
 
 
@@ -312,6 +314,18 @@ def test_a_bad_request_fails_at_once(server, fields, named):
     (receiving,) = decode.add(request(decode, 9) | fields)
     assert receiving.poll() == KVPoll.Failed
     assert named in cause(receiving)
+
+
+@pytest.mark.parametrize(
+    ("listen", "host"),
+    [("127.0.0.1:0", "localhost"), ("[::1]:0", "::1"), ("0.0.0.0:0", "127.0.0.2")],
+)
+def test_prefill_is_reached_by_the_host_that_the_request_names(server, monkeypatch, listen, host):
+    monkeypatch.setenv("PDXFER_KEY", KEY)
+    prefill, decode = server("prefill", settings={"listen": listen}), server("decode")
+    fields = request(prefill, 9, bootstrap_host=host)
+    meet(sending := prefill.add(fields), receiving := decode.add(fields))
+    finish(sending, receiving)
 
 
 def test_a_rank_is_dialled_only_if_it_is_allowed_too(server):

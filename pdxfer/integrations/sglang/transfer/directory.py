@@ -3,6 +3,7 @@
 It speaks ZeroMQ with the same key as the ranks do. Each message is one frame of JSON.
 """
 
+import contextlib
 import functools
 import logging
 import threading
@@ -161,37 +162,38 @@ class DirectoryClient:
 
     def __init__(self, address: Address, key: SharedKey | None) -> None:
         self._address = address
-        self._socket = socket = _clients_context().socket(zmq.DEALER)
-        socket.linger, socket.maxmsgsize = 0, _MAX_ANSWER_BYTES
-        socket.sndhwm, socket.rcvhwm = _QUEUED_BY_A_CLIENT, _QUEUED_QUESTIONS
-        socket.immediate = True  # It takes messages only while the handshake has succeeded.
-        socket.ipv6 = address.is_ipv6
-        if key:
-            key.secure_dialler(socket)
+        self._sockets: list[zmq.Socket[bytes]] = []
         try:
-            socket.connect(str(address))
+            # ZeroMQ resolves a name in one family only, so a name gets a socket for each.
+            for is_ipv6 in [address.is_ipv6] if address.is_number else [False, True]:
+                self._sockets.append(socket := _clients_context().socket(zmq.DEALER))
+                socket.ipv6, socket.linger, socket.maxmsgsize = is_ipv6, 0, _MAX_ANSWER_BYTES
+                socket.sndhwm, socket.rcvhwm = _QUEUED_BY_A_CLIENT, _QUEUED_QUESTIONS
+                socket.immediate = True  # It takes messages only once the handshake has succeeded.
+                if key:
+                    key.secure_dialler(socket)
+                socket.connect(str(address))
         except zmq.ZMQError:
-            socket.close()
+            self.close()
             raise
 
     def send(self, question: _Question, timeout: float = 0) -> bool:
         """False if there is no connection within `timeout` seconds."""
-        if timeout:
-            self._socket.poll(int(timeout * 1000), zmq.POLLOUT)
-        try:
-            self._socket.send(question.model_dump_json().encode(), zmq.NOBLOCK)
-        except zmq.Again:
-            return False
-        return True
+        for socket in zmq.select([], self._sockets, [], timeout)[1]:
+            with contextlib.suppress(zmq.Again):
+                socket.send(question.model_dump_json().encode(), zmq.NOBLOCK)
+                return True
+        return False
 
     def receive(self, timeout: float = 0) -> Answer | None:
-        if not self._socket.poll(int(timeout * 1000)):
+        if not (ready := zmq.select(self._sockets, [], [], timeout)[0]):
             return None
         try:
-            return Answer.model_validate_json(self._socket.recv_multipart()[-1])
+            return Answer.model_validate_json(ready[0].recv_multipart()[-1])
         except ValidationError as error:
             problem = error.errors()[0]["msg"]
             raise ProtocolError(f"{self._address} is no directory of ranks: {problem}.") from None
 
     def close(self) -> None:
-        self._socket.close()
+        for socket in self._sockets:
+            socket.close()

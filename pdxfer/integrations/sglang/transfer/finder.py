@@ -52,6 +52,7 @@ class _Known:
     rooms_to_ask: set[int] = field(default_factory=set)
     asked_at: float = -math.inf
     answered_at: float = -math.inf
+    """When the question was asked that has been answered last. The answer may have lain unread."""
     dialling_since: float | None = None
     refused_at: float = -math.inf
 
@@ -121,7 +122,7 @@ class Finder:
     def _listen(self, directory: Address, known: _Known) -> None:
         if not known.client or not (answer := known.client.receive()):
             return
-        known.answered_at, known.server = time.monotonic(), None
+        known.answered_at, known.server = known.asked_at, None
         # Rooms that nobody came back for are dropped. Anybody who still waits asks again.
         known.replicas = answer.replicas
         if (server := answer.server) and len(answer.addresses) == server.ranks:

@@ -61,6 +61,8 @@ class Manager(BaseKVManager, Generic[R]):
         device = queue.metadata_buffers.output_ids.device
         self.handover = Handover(args, device, self.pages.pool.shard)
         self.register_buffer_to_engine()
+        pool = self.pages.pool
+        log.info("pdxfer moves the tables %s of %s.", sorted(pool.spec.tables), pool.shard)
 
     def register_buffer_to_engine(self) -> None:
         """SGLang also calls this when it has mapped new memory at the pool's addresses."""
@@ -95,7 +97,7 @@ class Transfer:
         self.conclude_state: int | None = None
         self._state: int = KVPoll.Bootstrapping
         self._error: PdxferError | None = None
-        self._is_from_another_rank = False
+        self._is_from_another_rank = self._is_aborted_here = False
 
     def poll(self) -> int:
         if self.conclude_state is None and not self._error:
@@ -125,13 +127,14 @@ class Transfer:
         self.fail(error := Aborted(ABORT_REASON_REQUEST))
         if self.conclude_state == KVPoll.Success:  # SGLang has not acted on that yet.
             self.conclude_state, self._error = KVPoll.Failed, error
+        self._is_aborted_here |= self._error is error
 
     def failure_exception(self) -> NoReturn:
         self.fail_with_the_others()
         self._wait_until_concluded()
         error = self._error
         reason = f"{type(error).__name__}: {error}" if error else "It failed on another rank."
-        if str(error) == ABORT_REASON_REQUEST:  # SGLang knows this text, and logs no warning.
+        if self._is_aborted_here:  # SGLang knows this text, and passes it on to the client.
             reason = ABORT_REASON_REQUEST
         raise KVTransferError(self.bootstrap_room, reason, self._is_from_another_rank or not error)
 

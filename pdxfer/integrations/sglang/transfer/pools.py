@@ -230,7 +230,7 @@ class _Builder:
     def _pages_of(self, view: Any, count: int, heads: int) -> _Describe:
         """For one of SGLang's pools with `count` buffers, of a model with `heads` KV heads."""
         page_size, tp_size = self._args.page_size, self._tp_size
-        if isinstance(view, MLATokenToKVPool):
+        if isinstance(view, MLATokenToKVPool) and _are_by_token(view.kv_buffer, 1):
             return lambda buffer, _: buffer.by_token(page_size, None, 1)
         if is_mla_backend(view):
             return self._same_pages
@@ -329,9 +329,10 @@ def _sub_pool(pool: Any, name: str) -> tuple[Any, Sequence[int]]:
 
 
 def _has_plain_rows(view: Any) -> bool:
-    """Whether a pool's buffers are [tokens, heads, dim]."""
-    return (
-        isinstance(view, MHATokenToKVPool)
-        and view.kv_cache_layout == "nhd"
-        and all(one.dim() == 3 and one.shape[1] == view.head_num for one in view.k_buffer)
-    )
+    is_nhd = isinstance(view, MHATokenToKVPool) and view.kv_cache_layout == "nhd"
+    return is_nhd and _are_by_token(view.k_buffer, view.head_num)
+
+
+def _are_by_token(tensors: Sequence[torch.Tensor], heads: int) -> bool:
+    """Whether they are [tokens, heads, dim]."""
+    return all(tensor.dim() == 3 and tensor.shape[1] == heads for tensor in tensors)

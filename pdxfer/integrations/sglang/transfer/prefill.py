@@ -161,7 +161,7 @@ class Sender(Transfer, BaseKVSender):
     poll_pp_release = poll_pp_consensus
 
     def failed_by_requested_abort(self) -> bool:
-        return isinstance(self._error, Aborted) and "AbortReq" in str(self._error)
+        return self._is_aborted_here
 
     def get_transfer_metric(self) -> Any:
         assert self._out, "SGLang asks only about a request that has succeeded"
