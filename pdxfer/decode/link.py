@@ -58,8 +58,8 @@ class ReceiveLink:
         self.one_sided = True
         self.writer_on_gpu = False
         self.local_socket: LocalSocket | None = None
-        both_have_cards = contexts.has_card and negotiated.peer_has_card
-        cards_because = unmappable if both_have_cards and negotiated.lane != "mapped" else None
+        takes_cards = unmappable and _gains_from_cards(contexts, negotiated, local_host)
+        cards_because = unmappable if takes_cards else None
         with contextlib.ExitStack() as held:
             buffers = held.enter_context(contextlib.ExitStack())  # They outlive the connection.
             if not cards_because and (reached := _reach(negotiated)):
@@ -270,6 +270,14 @@ def _try_mapping(links: Links, peer: Peer[ReceiveLink, Any], negotiated: Negotia
             peer.send(outcome)
         else:
             _build(links, peer, negotiated, lambda: outcome)
+
+
+def _gains_from_cards(contexts: UcxContexts, negotiated: Negotiated, local_host: str) -> bool:
+    """For a prefill on this host. Unless cards write the pool, the shared ring is the faster."""
+    if not contexts.has_card or not negotiated.peer_has_card or negotiated.lane == "mapped":
+        return False
+    path = UcxPath.to_peer(negotiated, local_host, None, rdma_on_this_host=True)
+    return contexts.cards_reach_pool(path)
 
 
 def _gains_from_large_slots(

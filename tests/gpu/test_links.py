@@ -189,14 +189,23 @@ async def test_a_peer_of_the_first_release_gets_small_slots_and_no_probe(buffers
     assert buffers == [("host", 4)]
 
 
-@pytest.mark.parametrize(("has_card", "medium"), [(True, "tcp"), (False, "host")])
-async def test_a_refused_mapping_sends_the_link_to_the_cards_if_there_are_any(has_card, medium):
-    """CUDA refuses IPC within one process. The cards are only claimed, so UCX finds TCP."""
-    async with pdxfer.Decode(gpu_pool()) as decode, pdxfer.Prefill(gpu_pool()) as prefill:
+async def transports_after_a_refused_mapping(src, dst, has_card):
+    """CUDA refuses IPC within one process."""
+    async with pdxfer.Decode(dst) as decode, pdxfer.Prefill(src) as prefill:
         for role in (decode, prefill):
             if role._peers.links.contexts.has_card:
                 pytest.skip("needs a host with no RDMA card")
             role._peers.links.contexts.has_card = has_card
         assert await send_and_check(prefill, decode) == ["packed"]
-        for role in (decode, prefill):
-            assert [path["medium"] for path in role.stats()["paths"].values()] == [medium]
+        (path,) = prefill.stats()["paths"].values()
+        return {name.partition("/")[0] for name in path["transports"]}
+
+
+async def test_a_refused_mapping_sends_the_link_to_cards_with_gpudirect(fake_gpudirect):
+    assert await transports_after_a_refused_mapping(*fake_gpudirect, has_card=True) == {"tcp"}
+
+
+@pytest.mark.parametrize("has_card", [False, True])
+async def test_a_refused_mapping_keeps_the_shared_ring_unless_a_card_works(has_card):
+    """The cards are only claimed, as in a container that was not given their devices."""
+    assert "sysv" in await transports_after_a_refused_mapping(gpu_pool(), gpu_pool(), has_card)

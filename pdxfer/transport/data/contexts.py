@@ -123,17 +123,19 @@ class UcxContexts:
 
     def open(self, path: UcxPath) -> tuple[Context, _ucx.Connection]:
         """A new connection, not yet connected, and the context that it is in."""
-        if not (path.same_host and path.shared_segments):
-            check_network_works()
-        if path not in self._contexts:
-            self._contexts[path] = Context(path, self.ports, self.regions, self.copier)
+        context = self._context_of(path)
         try:
-            return self._contexts[path], _ucx.Connection(self._contexts[path].native)
+            return context, _ucx.Connection(context.native)
         except RuntimeError as error:
             if not (path.same_host and path.shared_segments):
                 raise
             log.warning("No shared memory for UCX (%s), so it uses TCP on this host.", error)
             return self.open(replace(path, shared_segments=False))
+
+    def cards_reach_pool(self, path: UcxPath) -> bool:
+        """A container often lists cards that it cannot open, or that lack GPUDirect."""
+        context = self._context_of(path)
+        return context.medium == "rdma" and not context.unregistered
 
     def require_rdma(self, with_puts: bool) -> None:
         """Raises Unsupported unless a card can be opened and can register the pool."""
@@ -151,6 +153,13 @@ class UcxContexts:
         self._contexts.clear()
         self._known_ranges.clear()
         self.copier.close()
+
+    def _context_of(self, path: UcxPath) -> Context:
+        if not (path.same_host and path.shared_segments):
+            check_network_works()
+        if path not in self._contexts:
+            self._contexts[path] = Context(path, self.ports, self.regions, self.copier)
+        return self._contexts[path]
 
 
 def check_network_works() -> None:
