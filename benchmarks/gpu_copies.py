@@ -32,6 +32,12 @@ ROUTES = {
 HOST_QUOTAS, UNROLLS = (1, 2, 4), (1, 2, 4, 8)
 
 
+def noise(*shape: int) -> torch.Tensor:
+    """Drawn eight bytes at a time, since drawing each byte would take longer than the copies."""
+    words = torch.empty(math.prod(shape) // 8, dtype=torch.int64).random_(-(2**63), None)
+    return words.view(torch.uint8).view(shape)
+
+
 def speed(copy, nbytes: int, repeats: int) -> float:
     """The median. All calls are queued at once, so that the GPU does not wait for Python."""
     events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
@@ -46,7 +52,7 @@ def speed(copy, nbytes: int, repeats: int) -> float:
 def measure(route: str, geometry: str, nbytes: int, sms: int, repeats: int = 3) -> dict:
     (src_on_host, dst_on_host, aim), (axes, block) = ROUTES[route], GEOMETRIES[geometry]
     blocks = max(nbytes // TENSORS // math.prod(block), 2)
-    values = torch.empty((TENSORS, blocks, *block), dtype=torch.uint8).random_()
+    values = noise(TENSORS, blocks, *block)
     src = values.pin_memory() if src_on_host else values.to(GPU)
     dst = values.pin_memory() if dst_on_host else values.to(GPU)
     host_ids = torch.randperm(blocks), torch.randperm(blocks)
@@ -89,7 +95,7 @@ def measure(route: str, geometry: str, nbytes: int, sms: int, repeats: int = 3) 
 def measure_write_back(nbytes: int, repeats: int = 3) -> dict:
     """Layer-first blocks of 64 KiB into adjacent page-first pages."""
     pages = max(nbytes // TENSORS >> 16, 2)
-    values = torch.empty((TENSORS, pages, 32, 2048), dtype=torch.uint8).random_()
+    values = noise(TENSORS, pages, 32, 2048)
     host = torch.zeros((pages, 32, TENSORS, 2048), dtype=torch.uint8).pin_memory()
     copy = BlockCopy([list(values.to(GPU))], [list(host.unbind(2))], "BND", "BND")
     ids = torch.randperm(pages), torch.arange(pages)

@@ -68,8 +68,11 @@ class Model:
     def time_idle_and_beside(self, move, nbytes: int) -> dict:
         idle = calls_a_second(move, self._seconds)
         stop = threading.Event()
+        stream = None if self._device == "cpu" else torch.cuda.Stream(self._device)
         with ThreadPoolExecutor(1) as thread:
-            running = thread.submit(self._run_until, stop)
+            # A thread's first product sets up cuBLAS, and the GPU is idle meanwhile.
+            thread.submit(self._step, stream).result()
+            running = thread.submit(self._run_until, stop, stream)
             try:
                 beside = calls_a_second(move, self._seconds)
             finally:
@@ -80,20 +83,18 @@ class Model:
             "slowdown": round(self._steps_a_second / running.result() - 1, 3),
         }
 
-    def _run_until(self, stop: threading.Event) -> float:
-        on_gpu = self._device != "cpu"
-        with torch.cuda.stream(torch.cuda.Stream(self._device) if on_gpu else None):
-            self._step()
-            steps, start = 0, time.perf_counter()
-            while not steps or not stop.is_set():
-                self._step()
-                steps += 1
-            return steps / (time.perf_counter() - start)
+    def _run_until(self, stop: threading.Event, stream: torch.cuda.Stream | None) -> float:
+        steps, start = 0, time.perf_counter()
+        while not steps or not stop.is_set():
+            self._step(stream)
+            steps += 1
+        return steps / (time.perf_counter() - start)
 
-    def _step(self) -> None:
-        for _ in range(8):
-            self._matrix @ self._matrix
-        wait_for_stream(self._device)
+    def _step(self, stream: torch.cuda.Stream | None = None) -> None:
+        with torch.cuda.stream(stream):
+            for _ in range(8):
+                self._matrix @ self._matrix
+            wait_for_stream(self._device)
 
 
 def contiguous_speed(src: torch.Tensor, dst: torch.Tensor, device: str, seconds: float) -> float:
@@ -119,6 +120,11 @@ def open_decode(case: Case, device: str, settings: dict) -> str:
     return _decodes[-1].address
 
 
+def close_unused_decode() -> None:
+    if _decodes:
+        blocking(_decodes.pop().close())
+
+
 def receive_until_the_last(case: Case) -> str:
     """Returns the digest of what arrived."""
     with _decodes.pop() as decode:
@@ -141,8 +147,10 @@ def time_lane(model: Model, other, case: Case, devices: list[str], settings: dic
     pool = prefill_pool(case.workload, case.layers, devices[0])
     ids, names = case.work.block_tables(pool.spec, run=0, side=0), map(str, itertools.count())
     address = other.submit(open_decode, case, devices[1], settings).result()
-    received = other.submit(receive_until_the_last, case)
     with pdxfer.Prefill(pool, transport=case.transport, lane=case.lane, timeout=10) as prefill:
+        # This comes first, so that a lane which is refused leaves no decode waiting for its offer.
+        blocking(prefill.connect(address))
+        received = other.submit(receive_until_the_last, case)
 
         def send(name: str = "") -> pdxfer.TransferStats:
             with prefill.send(name or next(names), ids, case.work.tokens, to=[address]) as out:
@@ -194,7 +202,10 @@ def rows(device: str, sweep: bool, seconds: float, layers: int | None, others: d
         # Two processes would take turns on one GPU, which two real ranks never do.
         other = others["thread" if lane == "packed" and not has_two else "process"]
         aim = {"mapped": mapped_aim, "packed": PACKED_AIM}.get(lane) if transport != "tcp" else None
-        return time_lane(model, other, case, devices, settings) | {"aim": aim}
+        try:
+            return time_lane(model, other, case, devices, settings) | {"aim": aim}
+        finally:
+            other.submit(close_unused_decode).result()
 
     ways = [("auto", "mapped"), ("auto", "packed")]
     if rdma.active_ports():

@@ -89,12 +89,14 @@ def steps(device: str) -> Iterator[Step]:
     if device == "cpu":
         return
     copies = [sys.executable, "benchmarks/gpu_copies.py", "--json", WORK / "copies.json"]
-    yield Step("copies", copies, 60)
+    yield Step("copies", copies, 120)
     tool = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
     command = [tool, "--error-exitcode=1", "--report-api-errors=no", *PYTEST]
+    # The first test also waits while the tool takes in torch's kernels.
+    command += ["--timeout=120", "-o", "faulthandler_timeout=115"]
     command += ["tests/gpu/test_executor.py", "-k", "touches_nothing_else or staged_write_back"]
     # Without torch's cache each tensor is an allocation, so that an overrun leaves it.
-    yield Step("sanitize", command, 80, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
+    yield Step("sanitize", command, 180, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
 
 
 def run(step: Step, record: Callable[[dict], None]) -> None:
