@@ -38,8 +38,11 @@ groups:
         annotations:
           summary: "A paused or hung prefill holds blocks of {{ $labels.instance }}."
 
+      # A call that storage answers is no error, even if it takes no page, as on a full disk.
       - alert: PdxferStorageFailing
-        expr: sum by (instance) (increase(vllm:pdxfer_cache_storage_errors_total[5m])) > 0
+        expr: >
+          sum by (instance) (increase(vllm:pdxfer_cache_storage_errors_total[5m])) > 0
+          or sum by (instance) (increase(vllm:pdxfer_cache_page_events_total{event="lost"}[5m])) > 0
         labels: {severity: warning}
         annotations:
           summary: "The storage behind the cache of {{ $labels.instance }} is failing."

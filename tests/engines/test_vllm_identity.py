@@ -107,19 +107,37 @@ def test_ranks_that_are_known_to_be_replicas_share_pages(engine, cached):
     assert computed_after_restart(engine, wide, narrow) == 300 - 288
 
 
-@pytest.mark.parametrize("policy", ["fail", "recompute"])
-def test_a_prompt_without_its_media_fails(engine, policy, caplog):
-    prefill, decode = engine("producer", lease=0.2), engine("consumer", policy=policy)
+def prefilled_with_an_image(prefill):
     image = MultiModalFeatureSpec(None, "image", "a cat", PlaceholderRange(4, 8))
     # The rig's model has no encoder, so the image is taken as encoded already.
     prefill.scheduler._try_schedule_encoder_inputs = lambda request, start, count, budget, **_: (
         None, count, budget, [], []
     )  # fmt: skip
     prefill.scheduler._free_encoder_inputs = lambda request: None
-    request = decode.add("r", prompt(50), prefilled(prefill, "r", prompt(50), mm_features=[image]))
+    return prefilled(prefill, "r", prompt(50), mm_features=[image])
+
+
+@pytest.mark.parametrize("policy", ["fail", "recompute"])
+@pytest.mark.parametrize("order", ["prefill first", "at once"])
+def test_a_prompt_without_its_media_fails(engine, order, policy, caplog):
+    prefill = engine("producer", lease=3600 if order == "at once" else 0.2)
+    decode = engine("consumer", policy=policy)
+    params = prefilled_with_an_image(prefill)
+    if order == "at once":
+        params = from_prefill(prefill.addresses, params["transfer_id"])
+    samples = [decode.add(name, prompt(50), params) for name in "ab"]
     run(prefill, decode)
-    assert (request.status, decode.computed["r"]) == (ERROR, 0)
+    assert ([sample.status for sample in samples], decode.computed) == ([ERROR, ERROR], {})
     assert "Send the media to both servers" in caplog.text
+
+
+def test_a_refusal_that_comes_after_the_blocks_follows_the_policy(engine):
+    prefill, decode = engine("producer"), engine("consumer", policy="recompute")
+    params = prefilled_with_an_image(prefill)
+    digest = prefilled(engine("producer", lease=0.1), "other", prompt(50))["remote_prompt"]
+    request = decode.add("r", prompt(50), params | {"remote_prompt": digest})
+    run(prefill, decode)
+    assert (request.status, decode.computed["r"]) == (DONE, 50)
 
 
 def test_scales_that_differ_by_head_refuse_nothing_and_other_scales_do(engine, caplog):

@@ -9,7 +9,7 @@ from pathlib import Path
 import prometheus_client
 import pytest
 from rig import run
-from routing import FOR_DECODE, at_once, from_prefill, prefilled, prompt
+from routing import DONE, FOR_DECODE, at_once, from_prefill, prefilled, prompt
 
 from pdxfer.integrations.vllm import PdxferConnector
 
@@ -70,6 +70,10 @@ def scrape(stats):
     return {series: float(value) for series, value in samples if "_created" not in series}
 
 
+def level(server, gauge):
+    return sum(value for series, value in scrape(server.stats).items() if gauge in series)
+
+
 def assert_alerts(folder, server, expected):
     """Has Prometheus see all that the server has done as one minute's traffic, for ten minutes."""
     if not shutil.which("promtool"):
@@ -122,6 +126,38 @@ def test_prompts_that_no_decode_asks_for_alert(engine, tmp_path):
     run(prefill)
     assert counted(prefill, "requests") == {"prefill.Unclaimed.none": 1}
     assert_alerts(tmp_path, prefill, ["PromptsUnclaimed"])
+
+
+def test_blocks_that_a_hung_prefill_may_write_alert(engine, tmp_path):
+    prefill, decode = engine("producer", chunk=32, lane="put"), engine("consumer", lane="put")
+    at_once(prefill, decode, "r", prompt(TOKENS))
+    cache = next(iter(decode.ranks[0].caches.values()))
+    prefill.step()
+    run(decode, until=lambda: (cache != -1).any())
+    # Its role answers nothing while its lock is held, as if the process were paused.
+    with prefill.ranks[0].connector._worker.departures._prefill._reactor.lock:
+        decode.abort("r")
+        run(decode, until=lambda: level(decode, "quarantined_blocks"))
+        assert_alerts(tmp_path, decode, ["BlocksQuarantined"])
+    run(prefill, decode)
+    assert level(decode, "quarantined_blocks") == 0
+
+
+def test_storage_that_fails_alerts(engine, tmp_path):
+    storage = tmp_path / "storage"
+    single = engine("both", cache={"host_bytes": "4MiB", "storage": str(storage)})
+
+    def save(name, seed, event):
+        single.add(name, prompt(300, seed))
+        run(single, until=lambda: single.step() or single.metrics[f"cache_page_events.{event}"])
+
+    save("healthy", 0, "backed_up")
+    assert_alerts(tmp_path, single, [])
+    storage.rename(tmp_path / "gone")
+    storage.touch()
+    save("r", 1, "lost")
+    assert single.requests["r"].status == DONE
+    assert_alerts(tmp_path, single, ["StorageFailing"])
 
 
 def test_clients_that_leave_raise_no_alert(engine, tmp_path):

@@ -89,6 +89,49 @@ def test_push_mode_names_a_transfer_by_the_routers_header(engine):
     assert (request.status, decode.computed[request.request_id]) == (DONE, 1)
 
 
+def test_push_mode_waits_only_for_a_request_that_prefill_has(engine):
+    prefill = engine("producer", tp=2, push=True, lease=0.2)
+    decode = engine("consumer", tp=2, timeout=2, prefill_timeout=3600)
+    identity = prefilled(prefill, "cmpl-first-0-0000000a", prompt(20, 1))
+    seats, prefill.scheduler.max_num_active_reqs = prefill.scheduler.max_num_active_reqs, 0
+    prefill.add("chatcmpl-queued-0000000b", prompt(50), FOR_DECODE)
+    queued = decode.add("chatcmpl-queued-0000000c", prompt(50), pushed(identity, "queued"))
+    refused = decode.add("chatcmpl-refused-0000000d", prompt(40, 2), pushed(identity, "refused"))
+    run(prefill, decode, until=refused.is_finished)
+    assert (refused.status, decode.metrics["recomputed_tokens.NotQueued"]) == (DONE, 40)
+    prefill.scheduler.max_num_active_reqs = seats
+    run(prefill, decode)
+    assert (queued.status, decode.computed[queued.request_id]) == (DONE, 1)
+
+
+@pytest.mark.parametrize("chosen", ["20260101_report", "7" * 5000 + "_x"], ids=["date", "long"])
+def test_an_id_that_a_client_chose_is_no_samples_number(engine, chosen):
+    prefill, decode = engine("producer"), engine("consumer", prefill_timeout=5)
+    name = f"{chosen}_0-0000000a"  # /v1/responses takes `request_id` as it is.
+    prefill.add(name, prompt(50), {"transfer_id": "t", **FOR_DECODE})
+    request = decode.add(name, prompt(50), from_prefill(prefill.addresses))
+    run(prefill, decode)
+    assert (request.status, decode.computed[name]) == (DONE, 1)
+
+
+def test_only_the_first_sample_on_prefill_sends(engine):
+    prefill, decode = engine("producer", lease=3600), engine("consumer")
+    for sample in range(2):
+        params = prefilled(prefill, f"{sample}_chatcmpl-x-0000000a", prompt(50))
+    decode.add("r", prompt(50), params)
+    run(prefill, decode)
+    assert (decode.computed["r"], prefill.held_blocks) == (1, 0)
+
+
+def test_a_turn_after_a_built_in_tool_does_not_wait_for_prefill(engine):
+    prefill, decode = engine("producer"), engine("consumer", prefill_timeout=5)
+    first = at_once(prefill, decode, "resp_x_0-0000000a", prompt(50))
+    run(prefill, decode)
+    second = decode.add("resp_x_1-0000000b", prompt(70), first.kv_transfer_params)
+    run(prefill, decode)
+    assert (second.status, list(decode.computed.values())) == (DONE, [1, 70 - 48])
+
+
 def test_mooncake_mode_finds_the_ranks_at_the_bootstrap_port(engine):
     port, listen = free_port(), f"127.0.0.1:{free_port()}"
     prefill, decode = engine("producer", listen=listen, bootstrap_port=port), engine("consumer")

@@ -47,9 +47,18 @@ class RemoteKV(NamedTuple):
     sources: tuple[str, ...]
     is_computed: bool
     """Whether the router called prefill first, so that the KV is known to be waiting."""
+    is_pushed: bool
+    """Whether the router is in push mode, where it does not tell decode if prefill refuses."""
 
 
 # Commands to prefill. A send has a number of its own, because it outlives vLLM's request.
+
+
+class Queued(NamedTuple):
+    """The request is in prefill's queue. A decode that has waited for a while asks if it is."""
+
+    number: int
+    name: str
 
 
 class Chunk(NamedTuple):
@@ -134,7 +143,9 @@ class Greet(NamedTuple):
     """Asks for each worker's Greeting, where vLLM has not passed them on."""
 
 
-Command = Chunk | Restart | Stop | Refuse | Ask | Fill | Cancel | Lookup | Save | Reset | Greet
+Command = (
+    Queued | Chunk | Restart | Stop | Refuse | Ask | Fill | Cancel | Lookup | Save | Reset | Greet
+)
 
 
 @dataclass

@@ -21,6 +21,8 @@ UNCLAIMED = "Unclaimed"
 """Prefill's lease ended, and no decode had asked for the prompt."""
 PREEMPTED = "Preempted"
 """Prefill lost the request's blocks, and did not start again while decode could wait."""
+NOT_QUEUED = "NotQueued"
+"""In push mode, prefill did not say that it has the request. It has probably refused it."""
 NOT_ALLOWED = "NotAllowed"
 BAD_PARAMETERS = "BadParameters"
 PROMPT_MISMATCH = "PromptMismatch"
@@ -34,6 +36,7 @@ USUAL_FAILURES = (
     ABORTED,
     UNCLAIMED,
     PREEMPTED,
+    NOT_QUEUED,
     NOT_ALLOWED,
     BAD_PARAMETERS,
     PROMPT_MISMATCH,
@@ -48,7 +51,7 @@ USUAL_FAILURES = (
 )
 
 # The request is sound in these cases, so decode computes it under either of vLLM's policies.
-ALWAYS_COMPUTED_HERE = (PROMPT_MISMATCH, PREEMPTED, CACHE_MISS)
+ALWAYS_COMPUTED_HERE = (PROMPT_MISMATCH, PREEMPTED, NOT_QUEUED, CACHE_MISS)
 
 # When one rank fails, the others are cancelled or hear of an abort, which says less.
 _LEAST_TELLING = (DONE, CANCELLED, ABORTED, PREEMPTED)

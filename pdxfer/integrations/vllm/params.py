@@ -21,9 +21,12 @@ OTHER_PROMPT_MEDIA = "other_prompt_media"
 """In an offer's metadata, it says that prefill had another prompt, and with how many media."""
 
 _MAX_TEXT = 256
-# vLLM puts a sample's number before the id that the router chose, and random digits after it.
-_REQUEST_ID = re.compile(r"(?:(?P<sample>\d+)_)?(?P<chosen>.*?)(?:-[0-9a-f]{8})?", re.DOTALL)
 _FROM_THE_HEADER = ("cmpl-", "chatcmpl-", "generate-tokens-")
+# vLLM puts a sample's number before the id that the router chose, and random digits after it. Only
+# those routes have samples. On /v1/responses a client may choose an id that begins with a number.
+_SAMPLE = rf"(?P<sample>[0-9]{{1,9}})_(?={'|'.join(_FROM_THE_HEADER)})"
+_REQUEST_ID = re.compile(rf"(?:{_SAMPLE})?(?P<chosen>.*?)(?:-[0-9a-f]{{8}})?", re.DOTALL)
+_LATER_TURN = re.compile(r"resp_.*_[1-9][0-9]*", re.DOTALL)
 # Each prompt of a list has its place in the list at the end of its id.
 _PLACE_IN_LIST = re.compile(r"^(cmpl-.*)-\d+$", re.DOTALL)
 _SECRET = secrets.token_hex(16)
@@ -52,6 +55,16 @@ def outgoing_transfer(request: Request, tokens: int, *, push: bool) -> Transfer:
 def is_later_sample(request: Request) -> bool:
     """Whether it is one of the `n` samples of a prompt, and not the first."""
     return bool(int(_parse_id(request)["sample"] or 0))
+
+
+def is_later_turn(request: Request) -> bool:
+    """After a built-in tool, /v1/responses goes on with a new prompt and the old parameters."""
+    return bool(_LATER_TURN.fullmatch(_parse_id(request)["chosen"]))
+
+
+def receipt_of(name: str) -> str:
+    """Names an empty request, which prefill offers if it has the transfer `name` in its queue."""
+    return f"queued/{name}"
 
 
 def id_of(name: str) -> str:
@@ -91,7 +104,7 @@ def read_remote(request: Request, tokens: int) -> RemoteKV:
     """For decode. Raises InvalidArgument for parameters that name no transfer."""
     params, digest = request.kv_transfer_params, _digest(request)
     transfer_id = params.get("transfer_id")
-    if transfer_id is None and params.get("remote_request_id"):
+    if is_pushed := transfer_id is None and bool(params.get("remote_request_id")):
         transfer_id = _id_from_header(request)
     if request.abort_immediately:  # It stands in for a refused request, so that prefill hears.
         digest = _text("remote_prompt", params.get("remote_prompt", digest))
@@ -100,6 +113,7 @@ def read_remote(request: Request, tokens: int) -> RemoteKV:
         _transfer(request, _text("transfer_id", transfer_id), digest, tokens),
         sources=tuple(dict.fromkeys(map(str, addresses))),
         is_computed=params.get("remote_prompt") == digest,  # Only prefill's reply has a digest.
+        is_pushed=is_pushed,
     )
 
 

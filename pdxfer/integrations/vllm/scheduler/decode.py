@@ -152,8 +152,6 @@ class DecodeRequests:
             del self._receives[request_id]
         elif end.outcome != outcomes.DONE:
             compute_instead(request, self._context.manager)
-            if end.outcome == outcomes.MEDIA_MISSING:
-                fail_request(request, end.why)
 
     def finish(self, request: Request) -> None:
         if not (receive := self._receives.get(request.request_id)):
@@ -171,6 +169,9 @@ class DecodeRequests:
         self._end(receive, end.outcome)
         request, transfers = receive.request, self._context.config.kv_transfer_config
         if end.outcome == outcomes.MEDIA_MISSING:
+            for other in self._receives.values():
+                if other.stage is Stage.FOLLOWING and other.remote == receive.remote:
+                    fail_request(other.request, end.why)
             return fail_request(request, end.why)
         log.warning("Request %r got no KV (%s). %s", request.request_id, end.outcome, end.why)
         must_fail = transfers.kv_load_failure_policy == "fail"

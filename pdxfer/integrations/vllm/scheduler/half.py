@@ -15,7 +15,7 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from pdxfer.errors import InvalidArgument
-from pdxfer.integrations.vllm import commands, outcomes
+from pdxfer.integrations.vllm import commands, outcomes, params
 from pdxfer.integrations.vllm.commands import Commands, Greeting, Report
 from pdxfer.integrations.vllm.internals import watch_resets
 from pdxfer.integrations.vllm.metrics import ALL_RANKS, Change, Stats
@@ -83,7 +83,8 @@ class SchedulerHalf:
             role = "decode" if settings.is_decode else "prefill"
             self._context.count(role, outcomes.BAD_PARAMETERS)
         elif given and given.get("do_remote_prefill") and settings.is_decode:
-            self._decode.admit(request)
+            if not params.is_later_turn(request):
+                self._decode.admit(request)
         elif given and given.get("do_remote_decode") and settings.is_prefill:
             self._prefill.admit(request)
 

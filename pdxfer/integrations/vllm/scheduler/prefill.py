@@ -67,7 +67,9 @@ class PrefillRequests:
         else:
             if tokens < request.num_prompt_tokens:
                 cut_prompt(request, tokens)
-            self._sends[request.request_id] = _Send(request, next(context.numbers), transfer)
+            send = self._sends[request.request_id] = _Send(request, next(context.numbers), transfer)
+            if push:
+                context.command(request, commands.Queued(send.number, transfer.name))
 
     def on_step(self, step: SchedulerOutput) -> None:
         for request_id in step.preempted_req_ids or ():

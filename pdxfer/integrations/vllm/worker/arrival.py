@@ -19,7 +19,7 @@ from pdxfer.integrations.vllm import outcomes
 from pdxfer.integrations.vllm.commands import Offered, Received, RemoteKV
 from pdxfer.integrations.vllm.identity import check_adapter
 from pdxfer.integrations.vllm.metrics import Meter
-from pdxfer.integrations.vllm.params import OTHER_PROMPT_MEDIA
+from pdxfer.integrations.vllm.params import OTHER_PROMPT_MEDIA, receipt_of
 from pdxfer.integrations.vllm.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -28,6 +28,8 @@ _RENEWALS_IN_A_LEASE = 4
 # Blocks that wait for a preempted prefill may be the very ones that keep it from going on: its own
 # pool can be full of prompts that wait for them.
 _RESUME_SECONDS = 2.0
+# Most prompts begin within this part of `timeout`, and then no receipt is asked for.
+_BEFORE_RECEIPT = 0.1
 
 
 @dataclass
@@ -122,6 +124,8 @@ class Remote:
         # Since when it has had blocks and no offer, after a preemption.
         self._stalled_at: float | None = None
         self._was_preempted = False
+        self._needs_receipt = kv.is_pushed
+        self._receipt: Offer | None = None
 
     @property
     def has_let_go(self) -> bool:
@@ -144,6 +148,7 @@ class Remote:
 
     def leave(self) -> None:
         """Tells prefill, which then frees its blocks."""
+        self._drop_receipt()
         if self._incoming:
             self._incoming.start_release()
         elif self._offer:
@@ -162,10 +167,13 @@ class Remote:
             if offer.error:
                 raise offer.error
             if is_offered and not self.is_offered:
+                self._drop_receipt()
                 self._check(offer)
                 self.is_offered, self._stalled_at = True, None
         if not self.is_offered:
             self._check_deadlines(now)
+            if self._needs_receipt and self._offer and (end := self._await_receipt(now)):
+                return end
             if has_blocks and self._was_preempted:
                 self._stalled_at = self._stalled_at or now
                 if now > self._stalled_at + _RESUME_SECONDS:
@@ -181,6 +189,25 @@ class Remote:
         except InvalidState:  # A router that asks again may be heard before its abort is.
             return None
         return self._offer
+
+    def _await_receipt(self, now: float) -> Received | None:
+        """Only a request that prefill has in its queue deserves the whole `prefill_timeout`."""
+        waited, timeout = now - self._asked_at, self._settings.timeout
+        if not self._receipt:
+            if waited >= timeout * _BEFORE_RECEIPT:
+                name = receipt_of(self._kv.transfer.name)
+                self._receipt = self._decode.ask(name, self._kv.sources)
+        elif self._receipt.offered or self._receipt.error:
+            self._drop_receipt()
+        elif waited >= timeout:
+            why = f"Prefill has not queued it in {timeout:g} s. Has it refused the request?"
+            return Received(outcomes.NOT_QUEUED, why=why)
+        return None
+
+    def _drop_receipt(self) -> None:
+        if self._receipt:
+            self._receipt.reject("it is only a receipt")
+        self._receipt, self._needs_receipt = None, False
 
     def _check(self, offer: Offer) -> None:
         transfer = self._kv.transfer

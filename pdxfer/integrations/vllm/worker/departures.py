@@ -11,7 +11,7 @@ from pdxfer.errors import Preempted, Timeout
 from pdxfer.integrations.vllm import commands, outcomes
 from pdxfer.integrations.vllm.commands import Chunk, ReportList, Transfer
 from pdxfer.integrations.vllm.metrics import Meter
-from pdxfer.integrations.vllm.params import OTHER_PROMPT_MEDIA, id_of
+from pdxfer.integrations.vllm.params import OTHER_PROMPT_MEDIA, id_of, receipt_of
 from pdxfer.integrations.vllm.tensors import Tensors
 from pdxfer.prefill.api import Outgoing, Prefill
 from pdxfer.waiting import blocking
@@ -50,11 +50,22 @@ class Departures:
         self._meter, self._reports = meter, reports
         self._whole_at_hook = tensors.whole_at_hook
         self._sends: dict[int, _Send] = {}
+        # The receipts of the sends that have yet to begin, by their numbers.
+        self._queued: dict[int, str] = {}
         self._step: list[tuple[_Send, Chunk]] = []
         # By layer, the caches that this step has yet to write.
         self._unwritten: dict[int, set[str]] = {}
 
+    def queue(self, queued: commands.Queued) -> None:
+        self._queued[queued.number] = receipt_of(queued.name)
+
+    def give_receipts(self) -> None:
+        if self._queued:
+            for name in set(self._prefill.wanted()).intersection(self._queued.values()):
+                self._prefill.send(name, [], 1).start_abort("it is only a receipt")
+
     def add(self, request_id: str, chunk: Chunk) -> None:
+        self._queued.pop(chunk.number, None)
         if chunk.number not in self._sends:
             log.info("Request %r is the transfer %r.", request_id, chunk.transfer.name)
             self._sends[chunk.number] = _Send(
@@ -96,6 +107,7 @@ class Departures:
         blocking(out.abort())
 
     def stop(self, request_id: str, stop: commands.Stop) -> None:
+        self._queued.pop(stop.number, None)
         if stop.number not in self._sends and not stop.had_last_chunk:
             # One that never began is offered all the same, since decode may be waiting for it.
             self._sends[stop.number] = _Send(request_id, stop.transfer, self._offer(stop.transfer))

@@ -97,6 +97,7 @@ class WorkerHalf:
                     log.warning("Request %r got no KV (%s). %s", request_id, end.outcome, end.why)
         if self.departures:
             self.departures.poll()
+            self.departures.give_receipts()
             if not self._rank:
                 self.departures.look_for_unmatched()
         if self._cache:
@@ -136,6 +137,8 @@ class WorkerHalf:
 
     def _obey(self, request_id: str, command: Command) -> None:
         match command:
+            case commands.Queued() if self.departures:
+                self.departures.queue(command)
             case commands.Chunk() if self.departures:
                 self.departures.add(request_id, command)
             case commands.Restart(number) if self.departures:
