@@ -82,7 +82,7 @@ def test_a_storage_card_on_the_gpus_switch_is_passed_over(sysfs, other):
     add_port(sysfs, "mlx5_0:1", **other)
     compute = cards.on_compute_network(PORTS, sysfs)
     assert cards.share_of("0000:1B:00.0", compute, sysfs) == ["mlx5_1:1"]
-    assert cards.cards_of_cpu(PORTS, sysfs) == ["mlx5_1:1", "mlx5_2:1"]
+    assert cards.cards_of_cpu(PORTS, sysfs) == ["mlx5_1:1"]
 
 
 @pytest.mark.parametrize(

@@ -13,13 +13,14 @@ from pdxfer.errors import TransportError
 
 SYSFS = Path("/sys")
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
-# Every port costs each peer its own queues, and two carry more than a CPU can copy.
-_PORTS_OF_A_CPU = 2
 
 
 def cards_of_cpu(ports: Sequence[str], sysfs: Path = SYSFS) -> list[str]:
-    """Those of `ports` that a pool in host memory should use. Hosts that are alike agree."""
-    return on_compute_network(ports, sysfs)[:_PORTS_OF_A_CPU]
+    """Those of `ports` that a pool in host memory should use. Hosts that are alike agree.
+
+    It takes only one, since only within a card is a notice sure to follow the bytes it announces.
+    """
+    return on_compute_network(ports, sysfs)[:1]
 
 
 def cards_of_gpu(index: int, ports: Sequence[str], sysfs: Path = SYSFS) -> list[str]:
