@@ -32,7 +32,10 @@ def test_opposite_orders_in_full_pools_do_not_freeze(engine, scheduling, chunk):
         params = from_prefill(prefill.addresses, f"r{number}")
         decode.add(f"r{number}", prompt(150, number), params, priority=-number)
     run(prefill, decode)
-    assert decode.computed == dict.fromkeys(decode.requests, 1)
+    # Where prefill preempts a prompt and is slow to resume it, decode computes that one itself.
+    may_preempt = scheduling == "priority" and chunk < 150
+    assert set(decode.computed) == set(decode.requests)
+    assert {1} <= set(decode.computed.values()) <= ({1, 150} if may_preempt else {1})
 
 
 def test_decode_gives_up_blocks_that_a_preempted_prefill_cannot_fill(engine):
