@@ -24,6 +24,9 @@ inline void bind_control(nanobind::module_& module) {
       .def("wake", &Poller::wake)
       .def("take_readable", &Poller::take_readable)
       .def("has_work", &Poller::has_work)
+      .def("wait_keeping_gil",
+           [after](Poller& self, double seconds) { self.wait_keeping_gil(after(seconds)); })
+      .def_prop_ro("loop_waiters", &Poller::loop_waiters)
       .def("add_loop_waiters", &Poller::add_loop_waiters)
       .def("wait_as_control_thread",
            [after](Poller& self, double seconds) {

@@ -20,7 +20,7 @@
 
 namespace pdxfer {
 
-// The two methods that sleep run without the GIL. Callers of the others hold it, as their lock.
+// The two wait_as methods run without the GIL. Callers of the others hold it, as their lock.
 class Poller {
  public:
   using Clock = std::chrono::steady_clock;
@@ -77,8 +77,17 @@ class Poller {
     return wait_for_work(now);
   }
 
+  // For a caller that expects an answer very soon. It counts as polling.
+  void wait_keeping_gil(Clock::time_point deadline) {
+    if (epoll_fd_ < 0) return;
+    last_look_ = deadline;
+    wait_for_work(deadline);
+    last_look_ = Clock::now();
+  }
+
   // Counts the callers that wait on an event loop which watches fd().
   void add_loop_waiters(int count) { loop_waiters_ += count; }
+  int loop_waiters() const { return loop_waiters_; }
 
   // Sleeps until there is work that no caller takes up, or until the deadline.
   void wait_as_control_thread(Clock::time_point deadline) {

@@ -124,7 +124,9 @@ class Decode(Role):
         try:
             while not (offer := self._claim_offer()):
                 left = deadline - time.monotonic()
-                if not await self._reactor.wait(protocol.offered, has_news, left):
+                if not await self._reactor.wait_for_peer(
+                    protocol.offered, has_news, left, for_offer=True
+                ):
                     raise Timeout(
                         f"No prefill offered a request to {self.address} in {timeout:g} s."
                     )
@@ -452,7 +454,7 @@ class Incoming:
             return request.ended or (layer is not None and request.has_landed(layer))
 
         signal = request.ends if layer is None else request.changed
-        if not await self._reactor.wait(signal, is_there, timeout):
+        if not await self._reactor.wait_for_peer(signal, is_there, timeout):
             with self._reactor.lock:
                 lacks = "all its layers" if layer is None else f"layer {layer}"
                 self._protocol.time_out(request, timeout, lacks)

@@ -195,7 +195,7 @@ class Outgoing:
             timeout = self._role._options.timeout_or_default(timeout)
         try:
             self.start_finish(timeout)
-            while not await self._reactor.wait(
+            while not await self._reactor.wait_for_peer(
                 request.finishes, lambda: request.ended, request.deadline - time.monotonic()
             ):
                 with self._reactor.lock:

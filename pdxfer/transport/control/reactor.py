@@ -16,12 +16,15 @@ from collections.abc import Callable
 from io import FileIO
 
 from pdxfer._native import Poller
+from pdxfer.transport.control.gil_watch import GilWatch
 from pdxfer.transport.forks import RefusingLock
-from pdxfer.waiting import Monitor, Sleeper
+from pdxfer.waiting import Condition, Monitor, Signal, Sleeper
 
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.2
+# Who waits for an offer has often just made a task for the last one, so it never keeps the loop.
+_STEPS_KEEP_LOOP_SECONDS = 0.03
 Callback = Callable[[], object]
 
 
@@ -35,6 +38,9 @@ class Reactor(Monitor):
         super().__init__()
         self.on_tick: list[Callback] = []
         self._poller = Poller()
+        # Offers may be rare where the steps of a request are quick, so each has its own record.
+        self._step_watch = GilWatch(self._poller, _STEPS_KEEP_LOOP_SECONDS)
+        self._offer_watch = GilWatch(self._poller, 0)
         self._readers: dict[int, Callback] = {}
         self._soon: dict[Callback, None] = {}
         self._loops: dict[asyncio.AbstractEventLoop, FileIO] = {}
@@ -67,6 +73,23 @@ class Reactor(Monitor):
         """Handles what has arrived, on this thread. It costs a microsecond if nothing has."""
         if self._poller.has_work():
             self._take_turn()
+
+    async def wait_for_peer(
+        self, signal: Signal, condition: Condition, timeout: float, for_offer: bool = False
+    ) -> bool:
+        """As `wait`, for what a peer may send within a moment."""
+        watch = self._offer_watch if for_offer else self._step_watch
+        if timeout > 0 and watch.is_worthwhile():
+
+            def take_turn_and_test() -> bool:
+                self._take_turn()
+                return self._holds(condition)
+
+            began = time.monotonic()
+            if await watch.wait_briefly(take_turn_and_test):
+                return True
+            timeout -= time.monotonic() - began
+        return await self.wait(signal, condition, timeout)
 
     def disown(self) -> None:
         """Makes every call in a forked child raise, since each one locks or polls."""
