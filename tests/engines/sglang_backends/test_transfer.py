@@ -6,6 +6,7 @@ import json
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from sglang.srt.disaggregation import utils
 from sglang.srt.disaggregation.base.conn import KVPoll, StateType
 from sglang.srt.disaggregation.common.conn import KVTransferError
 from sglang.srt.disaggregation.decode import DecodeRequest, DecodeTransferQueue
+from sglang.srt.lora.lora_registry import LoRARef
 from sglang_models import DeepSeekV4, Gdn, Indexed, Mamba2, Mha, Mla, PooledIndex, Windowed
 from sglang_rig import Server, cause, finish, meet, reach, request, transfer
 from sglang_servers import free_port
@@ -294,6 +296,42 @@ def test_two_prompts_in_one_room_give_no_wrong_answer(pair):
     sending[0].compute(9)
     assert "another prompt" in cause(*receiving)
     assert not receiving[0].rank.first_tokens.bootstrap_room.numpy().any()
+
+
+def load_adapter(server, lora_id, name):
+    adapters = mock.Mock(lora_refs={lora_id: LoRARef(lora_id=lora_id, lora_name=name)})
+    for replica in server.replicas:
+        for rank in replica:
+            rank.scheduler.tp_worker.model_runner.lora_manager = adapters
+    return {"lora_id": lora_id}
+
+
+@pytest.mark.parametrize("of_prefill", ["sql", "chat", None])
+def test_both_sides_need_an_adapter_of_one_name(pair, of_prefill):
+    prefill, decode = pair
+    fields = request(prefill, 9)
+    sending = prefill.add(fields | (load_adapter(prefill, "p", of_prefill) if of_prefill else {}))
+    receiving = decode.add(fields | load_adapter(decode, "d", "sql"))
+    meet(sending, receiving)
+    if of_prefill == "sql":
+        finish(sending, receiving)
+    else:
+        sending[0].compute(9)
+        assert "another LoRA adapter" in cause(*receiving)
+
+
+def test_a_retracted_request_keeps_its_adapter_and_its_replica(server):
+    prefill, decode = server("prefill", dp=2, load_balance_method="round_robin"), server("decode")
+    prefill.add(fields := request(prefill, 9), replica=1)
+    (half,) = decode.add(fields | load_adapter(decode, "d", "sql"))
+    reach([half], KVPoll.WaitingForInput)
+    with mock.patch.object(half.rank.manager, "recomputes") as posts:
+        half.rank.manager.submit_prefill_recompute(
+            half.transfer, half.req.build_rebootstrap_payload()
+        )
+    body = posts.submit.call_args.args[-1]
+    assert body.get("lora_path") == "sql"
+    assert body["routed_dp_rank"] == body["disagg_prefill_dp_rank"] == 1
 
 
 # What clients say, and the directory.

@@ -69,7 +69,7 @@ class Receiver(Transfer, BaseKVReceiver):
         self._recomputing: Future[None] | None = None
 
     def begin(self, req: Any) -> None:
-        self._prompt = Prompt.of(req)
+        self._prompt = Prompt.of(req, self.kv_mgr.scheduler)
         try:
             directory = Address.parse(self._bootstrap_address)
             room = check_room(self.bootstrap_room)
@@ -104,6 +104,11 @@ class Receiver(Transfer, BaseKVReceiver):
 
     def recompute(self, payload: dict[str, Any]) -> None:
         if self._found and not self._error:
+            # SGLang's payload leaves out the adapter, and the replica at which this side waits.
+            if self._prompt.adapter:
+                payload = payload | {"lora_path": self._prompt.adapter}
+            if (replica := self._found.replica) is not None:
+                payload = payload | {"routed_dp_rank": replica, "disagg_prefill_dp_rank": replica}
             self._recomputing = self.kv_mgr.recomputes.submit(
                 self._post, self._found.http_address, payload
             )

@@ -39,6 +39,8 @@ class Search:
 class Found:
     ranks: list[str]
     http_address: Address
+    replica: int | None
+    """None if the server has only one."""
 
 
 @dataclass
@@ -117,7 +119,8 @@ class Finder:
             )
         for address in addresses:
             self._settings.check_allowed(address)
-        return Found(ranks, replace(search.directory, port=server.http_port))
+        http_address = replace(search.directory, port=server.http_port)
+        return Found(ranks, http_address, replica if server.replicas > 1 else None)
 
     def _listen(self, directory: Address, known: _Known) -> None:
         if not known.client or not (answer := known.client.receive()):

@@ -21,16 +21,23 @@ class Prompt:
 
     tokens: int
     digest: bytes
+    adapter: str | None
+    """The name of its LoRA adapter. SGLang's id for that differs between servers."""
 
     @classmethod
-    def of(cls, req: Any) -> Self:
+    def of(cls, req: Any, scheduler: Any) -> Self:
+        adapter = None
+        if req.lora_id:
+            loaded = scheduler.tp_worker.model_runner.lora_manager.lora_refs.get(req.lora_id)
+            adapter = loaded.lora_name if loaded else req.lora_id
         # A request that decode has retracted comes back with its output, which prefill gets as
         # part of the prompt. The last token of that is decode's next input.
         ids = array("q", req.origin_input_ids)
         ids.extend(req.output_ids[:-1])
         # Each server puts its own hash of an image in the place of its tokens.
-        digest = b"" if req.multimodal_inputs else xxhash.xxh3_128_digest(ids.tobytes())
-        return cls(len(ids), digest)
+        content = ids.tobytes() + (adapter or "").encode()
+        digest = b"" if req.multimodal_inputs else xxhash.xxh3_128_digest(content)
+        return cls(len(ids), digest, adapter)
 
 
 def check_room(room: object) -> int:
@@ -58,8 +65,8 @@ class Handover:
         digests = [digest for name, digest in result.items() if str(name).startswith(_PROMPT)]
         if prompt.digest and any(digest not in (prompt.digest, b"") for digest in digests):
             raise SpecMismatch(
-                "Prefill computed another prompt in this bootstrap_room. Send one body to both "
-                "servers, with a new room for each request."
+                "Prefill computed another prompt in this bootstrap_room, or used another LoRA "
+                "adapter. Send one body to both servers, with a new room for each request."
             )
         rows, size = result.get("rows"), sum(self._row_sizes)
         if not isinstance(rows, bytes) or len(rows) != size:

@@ -53,7 +53,7 @@ class Manager(BaseKVManager, Generic[R]):
         args, settings = self.kv_args, self.settings
         if queue.scheduler.enable_hisparse:
             raise Unsupported("pdxfer's back end cannot be used with --enable-hisparse.")
-        self.feed_watchdog = queue.scheduler.feed_watchdog
+        self.scheduler, self.feed_watchdog = queue.scheduler, queue.scheduler.feed_watchdog
         identity = model_identity(settings.model, settings.draft_model)
         # Flags change which buffers there are, and the two sides must have the same.
         rows = {"sizes of SGLang's metadata buffers": str(args.aux_item_lens)}

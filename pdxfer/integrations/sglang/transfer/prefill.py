@@ -123,7 +123,7 @@ class Sender(Transfer, BaseKVSender):
 
     def begin(self, req: Any) -> None:
         """Offers the request before any of it is computed, so each side hears of a failure."""
-        manager, self._prompt = self.kv_mgr, Prompt.of(req)
+        manager, self._prompt = self.kv_mgr, Prompt.of(req, self.kv_mgr.scheduler)
         try:
             room = check_room(self.bootstrap_room)
             if room in manager.rooms:
