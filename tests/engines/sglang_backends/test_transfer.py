@@ -343,6 +343,7 @@ def test_a_retracted_request_keeps_its_adapter_and_its_replica(server):
         ({"bootstrap_room": 0}, "bootstrap_room is 0"),
         ({"bootstrap_room": -1}, "bootstrap_room is -1"),
         ({"bootstrap_host": "a b/c"}, "is not like"),
+        ({"bootstrap_host": None}, "has no bootstrap_host"),
         ({"bootstrap_port": 70000}, "is not like"),
         ({"bootstrap_host": "127.0.0.2"}, "`allow` has only"),
     ],

@@ -13,7 +13,7 @@ from sglang.srt.disaggregation.base.conn import BaseKVReceiver, KVPoll
 from sglang.srt.disaggregation.utils import all_reduce_flags
 
 from pdxfer.decode.api import Decode, Incoming
-from pdxfer.errors import Aborted, PdxferError
+from pdxfer.errors import Aborted, InvalidArgument, PdxferError
 from pdxfer.integrations.sglang.transfer.finder import Finder, Found, Search
 from pdxfer.integrations.sglang.transfer.handover import Prompt, check_room
 from pdxfer.integrations.sglang.transfer.manager import Manager, Transfer
@@ -71,6 +71,8 @@ class Receiver(Transfer, BaseKVReceiver):
     def begin(self, req: Any) -> None:
         self._prompt = Prompt.of(req, self.kv_mgr.scheduler)
         try:
+            if not self._bootstrap_address:
+                raise InvalidArgument("The request has no bootstrap_host to name its prefill.")
             directory = Address.parse(self._bootstrap_address)
             room = check_room(self.bootstrap_room)
             self._search = Search(directory, room, req.disagg_prefill_dp_rank)

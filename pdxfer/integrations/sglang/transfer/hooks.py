@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from sglang.srt.disaggregation import utils
+from sglang.srt.disaggregation import decode, utils
 from sglang.srt.disaggregation.base.conn import KVArgs
 from sglang.srt.disaggregation.decode import DecodePreallocQueue, DecodeTransferQueue
 from sglang.srt.disaggregation.prefill import PrefillBootstrapQueue
@@ -41,6 +41,9 @@ def install() -> None:
     _after(DecodePreallocQueue, "_create_receiver_and_enqueue", _begin_receiving)
     _after(DecodeTransferQueue, "_poll_with_metadata_gate", _hold_failures)
     _after(utils, "pp_sync_polls", lambda *_, **__: report_stages())
+    # SGLang's own raises without a host, which would end the scheduler. The receiver fails instead.
+    address_of = decode._bootstrap_addr
+    decode._bootstrap_addr = lambda req: address_of(req) if req.bootstrap_host else ""
 
 
 def _after(owner: object, name: str, hook: Callable[..., None]) -> None:

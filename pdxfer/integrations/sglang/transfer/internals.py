@@ -29,6 +29,7 @@ _NAMED = {
         "self req is_rebootstrap"
     ),
     "disaggregation.decode.DecodeTransferQueue._poll_with_metadata_gate": "self",
+    "disaggregation.decode._bootstrap_addr": "req",
     "disaggregation.common.conn.KVTransferError": None,
     "disaggregation.pp_consensus_store.PPConsensusStore.collect": None,
     "disaggregation.utils.ABORT_REASON_REQUEST": None,
