@@ -196,7 +196,8 @@ class Offer:
         """False only for a request that `ask` has asked for, until its tokens and metadata come."""
         if not self._request.senders:
             self._reactor.poll()
-        return bool(self._request.senders)
+        with self._reactor.lock:  # Another thread may be half way through the first offer.
+            return bool(self._request.senders)
 
     @property
     def error(self) -> PdxferError | None:

@@ -1,6 +1,7 @@
 """The calls for an engine that never waits and has no event loop."""
 
 import threading
+import time
 
 import pytest
 import reference
@@ -8,6 +9,7 @@ from children import eventually
 
 import pdxfer
 from pdxfer import Decode, KVPool, KVSpec, Prefill
+from pdxfer.decode.protocol import DecodeProtocol
 from pdxfer.prefill.protocol import PrefillProtocol
 
 SPEC = KVSpec("test", layers=2, kv_heads=2, head_dim=16)
@@ -184,3 +186,23 @@ def test_finishing_without_every_layer_aborts(pair):
     eventually(lambda: incoming.finished and out.finished, "both sides finish")
     assert isinstance(incoming.error, pdxfer.Aborted)
     release(incoming)
+
+
+def test_an_offer_that_another_thread_is_handling_is_not_seen_half_made(monkeypatch):
+    admit, has_begun = DecodeProtocol._admit, threading.Event()
+
+    def admit_slowly(*arguments):
+        has_begun.set()
+        time.sleep(0.2)
+        admit(*arguments)
+
+    monkeypatch.setattr(DecodeProtocol, "_admit", admit_slowly)
+    spec = pdxfer.KVSpec("m", layers=1, kv_heads=1, head_dim=8)
+    with (
+        pdxfer.Prefill(pdxfer.KVPool(spec, 1), "127.0.0.1:0") as prefill,
+        pdxfer.Decode(pdxfer.KVPool(spec, 1), None) as decode,
+    ):
+        offer = decode.ask("r", prefill.address)
+        prefill.send("r", [0], 5, metadata={"n": 1})
+        assert has_begun.wait(60)  # Nobody polls, so the control thread has the offer.
+        assert (offer.offered, offer.tokens, offer.metadata) == (True, 5, {"n": 1})
