@@ -21,7 +21,7 @@ from transformers_support import (
 import pdxfer
 from pdxfer.integrations.transformers import ResumedCache, SendingCache, spec_of
 
-pytestmark = pytest.mark.usefixtures("one_torch_thread")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_torch_thread")]
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -12,6 +12,8 @@ from pdxfer import Aborted, PeerLost
 from safety.cluster import LARGE, LARGE_POOL, SMALL
 from safety.ranks import LAYERS, PrefillRank
 
+pytestmark = pytest.mark.slow
+
 
 def test_prefill_is_killed_in_mid_write(cluster):
     doomed, other = cluster.prefill(LARGE_POOL), cluster.prefill()

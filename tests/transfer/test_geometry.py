@@ -14,6 +14,8 @@ import pdxfer
 from pdxfer import KVPool, KVSpec, Shard
 from pdxfer.transport.wire.routes import Rank, Route
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("heads", [None, 1, 2, 8, 12, 48])
 def test_each_head_is_sent_once_and_the_senders_share_the_work(heads):

@@ -13,6 +13,8 @@ import pdxfer
 from pdxfer.integrations.prometheus import register
 from pdxfer.transport.trace import read_spans
 
+pytestmark = pytest.mark.slow
+
 SPEC = pdxfer.KVSpec("m", layers=3, kv_heads=2, head_dim=8, dtype="float32")
 BLOCK_BYTES = 3 * 2 * 2 * 16 * 8 * 4
 

@@ -20,6 +20,8 @@ from lanes import LANES
 import pdxfer
 from pdxfer import KVPool, KVSpec, LayerSpec, Shard, TableSpec, TensorSpec
 
+pytestmark = pytest.mark.slow
+
 SEEDS = range(int(os.getenv("PDXFER_GEOMETRY_SEEDS", 100)))
 TABLES = {
     "chunks": TableSpec("window", window=24, chunked=True),

@@ -35,6 +35,8 @@ from pdxfer.cache.memory.private_memory import private_memory
 from pdxfer.cache.storage import Buffers, PageFormat, Part, open_storage
 from pdxfer.cache.tiered.hashing import page_keys
 
+pytestmark = pytest.mark.slow
+
 PAGE_BYTES = 3 * 2 * 4 * 32 * 2 * 16
 FILE_BYTES = 4096 + PAGE_BYTES
 # Each was written by the first pdxfer with its format. All later ones must read them: never write

@@ -2,6 +2,7 @@ import os
 import sys
 import time
 
+import pytest
 import torch.distributed as dist
 from cache_support import (
     GatedStorage,
@@ -17,6 +18,8 @@ from cache_support import (
 
 import pdxfer
 from pdxfer import Shard
+
+pytestmark = pytest.mark.slow
 
 IDS = [0, 1, 2, 3]
 

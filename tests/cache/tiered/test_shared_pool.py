@@ -39,6 +39,8 @@ from pdxfer.cache.memory.copier import Copier
 from pdxfer.cache.tiered.hashing import page_keys
 from pdxfer.cache.tiered.prefix import Lease
 
+pytestmark = pytest.mark.slow
+
 IDS = [0, 1, 2, 3]
 
 

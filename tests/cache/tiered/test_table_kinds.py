@@ -28,6 +28,8 @@ import pdxfer
 from pdxfer import KVPool, KVSpec, LayerSpec, Shard, TableSpec, TieredCache
 from pdxfer.cache.pool import memory_of
 
+pytestmark = pytest.mark.slow
+
 
 def random_spec(draw):
     block = draw.choice([2, 4, 8])
