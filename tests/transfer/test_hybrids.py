@@ -143,6 +143,7 @@ async def test_a_prefix_that_an_opaque_prefill_cannot_skip_fails_only_its_reques
     src = dataclasses.replace(SMALL, layout="opaque:engine")
     dst = dataclasses.replace(src, table_specs=src.table_specs | {"full": TableSpec(opaque=False)})
     async with pair(src, dst) as (prefill, decode):
+        await prefill.connect(decode.address)
         async with decode.expect("r", IDS, TOKENS, cached_tokens=5):
             with pytest.raises(pdxfer.Unsupported, match="only whole blocks of 16"):
                 await reference.send(prefill, "r", IDS, TOKENS, decode.address)
