@@ -35,3 +35,21 @@ def from_prefill(addresses, name="t"):
 
 def moved(engine):
     return sum(count for name, count in engine.metrics.items() if name.startswith("bytes."))
+
+
+def check_random_traffic(prefill, decode, seed, requests):
+    """Requests come and are aborted at random. Each that decode did not abort must end well."""
+    chance, aborted = random.Random(seed), set()
+    for number in range(requests):
+        tokens = prompt(chance.randint(1, 90), seed=chance.randrange(3))
+        at_once(prefill, decode, f"r{number}", tokens, max_tokens=chance.randint(1, 20))
+        if chance.random() < 0.3:
+            prefill.add(f"local {number}", tokens, max_tokens=60)
+        for side in chance.choices((prefill, decode), k=chance.randrange(12)):
+            side.step()
+        if chance.random() < 0.4:
+            side, name = chance.choice((prefill, decode)), f"r{chance.randint(0, number)}"
+            side.abort(name)
+            aborted |= {name} if side is decode else set()
+    run(prefill, decode)
+    assert {r.status for name, r in decode.requests.items() if name not in aborted} == {DONE}

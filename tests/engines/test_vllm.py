@@ -1,7 +1,6 @@
 """The connector under vLLM's real scheduler. The rig checks every value that a request reads."""
 
 import logging
-import random
 import socket
 import time
 
@@ -16,6 +15,7 @@ from routing import (
     FOR_DECODE,
     LOADING,
     at_once,
+    check_random_traffic,
     from_prefill,
     moved,
     prefilled,
@@ -271,20 +271,7 @@ def test_random_arrivals_and_aborts_in_tight_pools(engine, seed):
     options = {"blocks": 14, "lease": 0.5, "cache": {"host_bytes": 8 * BLOCK_BYTES}}
     prefill = engine("producer", tp=2, chunk=17, **options)
     decode = engine("consumer", policy="recompute", prefill_timeout=2, **options)
-    chance, aborted = random.Random(seed), set()
-    for number in range(20):
-        tokens = prompt(chance.randint(1, 90), seed=chance.randrange(3))
-        at_once(prefill, decode, f"r{number}", tokens, max_tokens=chance.randint(1, 20))
-        if chance.random() < 0.3:
-            prefill.add(f"local {number}", tokens, max_tokens=60)
-        for side in chance.choices((prefill, decode), k=chance.randrange(12)):
-            side.step()
-        if chance.random() < 0.4:
-            side, name = chance.choice((prefill, decode)), f"r{chance.randint(0, number)}"
-            side.abort(name)
-            aborted |= {name} if side is decode else set()
-    run(prefill, decode)
-    assert {r.status for name, r in decode.requests.items() if name not in aborted} == {DONE}
+    check_random_traffic(prefill, decode, seed, requests=20)
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,18 @@
 """Windows, states, shared layers and drafts under vLLM's real scheduler and hybrid allocator."""
 
-import random
-
 import pytest
 from fake_layers import WINDOW, attention
 from rig import BLOCK, LAYERS, run
-from routing import BLOCK_BYTES, DONE, ERROR, at_once, moved, prefilled, prompt
+from routing import (
+    BLOCK_BYTES,
+    DONE,
+    ERROR,
+    at_once,
+    check_random_traffic,
+    moved,
+    prefilled,
+    prompt,
+)
 from vllm.config import VllmConfig
 
 from pdxfer.integrations.vllm import identity
@@ -47,20 +54,7 @@ def test_random_aborts_and_preemptions_of_a_hybrid(engine):
     options = {"kinds": MIXED, "blocks": 24, "lease": 0.5}
     prefill = engine("producer", tp=2, chunk=33, **options)
     decode = engine("consumer", policy="recompute", prefill_timeout=2, **options)
-    chance, aborted = random.Random(0), set()
-    for number in range(16):
-        tokens = prompt(chance.randint(1, 90), seed=chance.randrange(3))
-        at_once(prefill, decode, f"r{number}", tokens, max_tokens=chance.randint(1, 20))
-        if chance.random() < 0.3:
-            prefill.add(f"local {number}", tokens, max_tokens=60)
-        for side in chance.choices((prefill, decode), k=chance.randrange(12)):
-            side.step()
-        if chance.random() < 0.4:
-            side, name = chance.choice((prefill, decode)), f"r{chance.randint(0, number)}"
-            side.abort(name)
-            aborted |= {name} if side is decode else set()
-    run(prefill, decode)
-    assert {r.status for name, r in decode.requests.items() if name not in aborted} == {DONE}
+    check_random_traffic(prefill, decode, seed=0, requests=16)
 
 
 @pytest.mark.parametrize("engine", ["sync"], indirect=True)
