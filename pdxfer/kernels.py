@@ -23,7 +23,6 @@ from pdxfer.cache.layout.planner import (
     used_ids,
 )
 from pdxfer.cache.memory.copier import Copier
-from pdxfer.cache.memory.gpu.tuning import multiple_of
 from pdxfer.checks import whole_number
 from pdxfer.errors import InvalidArgument, InvalidBlocks, Unsupported
 
@@ -90,13 +89,10 @@ class BlockCopy:
         backend: Backend = "auto",
         unroll: int | None = None,
         block_quota: int | None = None,
-        block_threads: int | None = None,
     ) -> None:
         """Copies one layer's tensors, in one launch. The rest is as for `all_layers`."""
         pairing = self._layers[whole_number("layer", layer, 0, len(self._layers) - 1)]
-        self._launch(
-            pairing, src_ids, dst_ids, tokens, _checked(backend), unroll, block_quota, block_threads
-        )
+        self._launch(pairing, src_ids, dst_ids, tokens, _checked(backend), unroll, block_quota)
 
     def all_layers(
         self,
@@ -107,24 +103,14 @@ class BlockCopy:
         backend: Backend = "auto",
         unroll: int | None = None,
         block_quota: int | None = None,
-        block_threads: int | None = None,
     ) -> None:
         """Copies the first `tokens` tokens, or else all, of the blocks `src_ids` to `dst_ids`.
 
         Ids in an int32 or int64 tensor on the GPU are used where they are, and so are not checked.
-        Provisional: `backend`, `unroll` (1, 2, 4 or 8 loads in flight for each thread),
-        `block_quota` (the most thread blocks, and so SMs, to use) and `block_threads` (their size).
+        Provisional: `backend`, `unroll` (1, 2, 4 or 8 loads in flight for each thread) and
+        `block_quota` (the most thread blocks, and so SMs, to use).
         """
-        self._launch(
-            self._all,
-            src_ids,
-            dst_ids,
-            tokens,
-            _checked(backend),
-            unroll,
-            block_quota,
-            block_threads,
-        )
+        self._launch(self._all, src_ids, dst_ids, tokens, _checked(backend), unroll, block_quota)
 
     def staged(
         self,
@@ -134,15 +120,12 @@ class BlockCopy:
         *,
         unroll: int | None = None,
         block_quota: int | None = None,
-        block_threads: int | None = None,
     ) -> None:
         """As `all_layers`, from a GPU to page-first host memory, through the copy engine.
 
         Give the ids on the host: fetching them from the GPU waits for the current stream.
         """
-        self._launch(
-            self._all, src_ids, dst_ids, tokens, "staged", unroll, block_quota, block_threads
-        )
+        self._launch(self._all, src_ids, dst_ids, tokens, "staged", unroll, block_quota)
 
     def _launch(
         self,
@@ -153,19 +136,15 @@ class BlockCopy:
         backend: str,
         unroll: int | None,
         block_quota: int | None,
-        block_threads: int | None,
     ) -> None:
         if unroll not in (None, 1, 2, 4, 8):
             raise InvalidArgument(f"unroll is {unroll!r}, and must be 1, 2, 4 or 8.")
         quota = 0 if block_quota is None else whole_number("block_quota", block_quota, 1, 1 << 16)
-        threads = (
-            0 if block_threads is None else multiple_of("block_threads", block_threads, 32, 1024)
-        )
         if backend == "kernel" and self._pageable:
             raise InvalidArgument('The back end "kernel" needs pinned host tensors, not pageable.')
         by_kernel = backend in ("auto", "kernel") and self._copier.has_kernels
         plan = self._plan(pairing, src_ids, dst_ids, tokens, by_kernel and not self._pageable)
-        self._copier.launch(plan, backend, int(unroll or 0), quota, threads)
+        self._copier.launch(plan, backend, int(unroll or 0), quota)
 
     def _plan(
         self,

@@ -133,7 +133,7 @@ class KVPool:
 
     def layer(self, layer: int) -> dict[str, torch.Tensor]:
         """The tensors of one of `layers`, by name. A layer that shares has its owner's."""
-        return dict(self._tensors[self.spec.owner(check_layer(layer, self.layers))])
+        return dict(self._tensors[self.spec._owner(check_layer(layer, self.layers))])
 
     @property
     def free_blocks(self) -> int:
@@ -190,9 +190,9 @@ class KVPool:
         self.spec, self.shard = spec, shard or Shard()
         self.layers = self.shard.layers_of(spec)
         for layer in self.layers:
-            if spec.owner(layer) not in self.layers:
+            if spec._owner(layer) not in self.layers:
                 raise Unsupported(
-                    f"Layer {layer} shares the cache of layer {spec.owner(layer)}, and this rank "
+                    f"Layer {layer} shares the cache of layer {spec._owner(layer)}, and this rank "
                     f"holds layers {self.layers[0]} to {self.layers[-1]}. Put both in one stage."
                 )
         self._tables = tables_of(spec, self.shard)
@@ -309,7 +309,7 @@ class KVPool:
 
     def _own_tensors(self, layer: int, given: Layer) -> dict[str, torch.Tensor]:
         names = [tensor.name for tensor in self.spec.layer(layer).tensors]
-        owner = self.spec.owner(layer)
+        owner = self.spec._owner(layer)
         if isinstance(given, Mapping):
             if set(given) == set(names):
                 return {name: given[name] for name in names}

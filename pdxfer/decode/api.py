@@ -435,7 +435,7 @@ class Incoming:
     def _owner(self, layer: int) -> int:
         """The layer whose cache this one reads, which is mostly its own."""
         pool = self._role.pool
-        return pool.spec.owner(check_layer(layer, pool.layers))
+        return pool.spec._owner(check_layer(layer, pool.layers))
 
     def _merged(self) -> dict[str, Any]:
         with self._reactor.lock:

@@ -114,7 +114,7 @@ def random_shards(rng, spec, most_ranks, interleave=None):
         most = max(most_ranks // dcp, 1)
         tp = rng.choice([n for n in range(1, most + 1) if heads % n == 0 or n % heads == 0])
         places = list(itertools.product(range(tp), range(dcp)))
-    cuttable = [layer for layer in range(1, spec.layers) if spec.owner(layer) == layer]
+    cuttable = [layer for layer in range(1, spec.layers) if spec.layer(layer).shares is None]
     pp = rng.randint(1, min(len(cuttable) + 1, 3, max(most_ranks // len(places), 1)))
     stages = [None] * pp
     if rng.random() < 0.5 or len(cuttable) < spec.layers - 1:

@@ -66,7 +66,7 @@ class Shard:
 
     def heads_of(self, tensor: TensorSpec) -> range:
         """The model's heads that this rank holds. A tensor without a head axis counts as one."""
-        groups = tensor.head_groups
+        groups = tensor._head_groups
         if groups % self.tp_size and self.tp_size % groups:
             raise Unsupported(
                 f"{tensor.name} has {groups} {'groups' if tensor.groups else 'heads'} and tp_size "

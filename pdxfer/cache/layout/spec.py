@@ -74,7 +74,7 @@ class TensorSpec:
             )
 
     @property
-    def head_groups(self) -> int:
+    def _head_groups(self) -> int:
         """Into how many parts tensor parallelism can split it. More ranks than that hold copies."""
         return self.groups or self.heads or 1
 
@@ -274,7 +274,7 @@ class KVSpec:
         """A layer's tensors, window and table, with the defaults filled in."""
         return self._layers[layer]
 
-    def owner(self, layer: int) -> int:
+    def _owner(self, layer: int) -> int:
         """The layer whose tensors this one uses, which is itself unless it shares another's."""
         shared = self._layers[layer].shares
         return layer if shared is None else shared

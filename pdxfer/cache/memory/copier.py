@@ -85,16 +85,14 @@ class Copier:
         """As `run`, for a plan into host pages. Give it all layers, so that pages move whole."""
         self._run(plan, after, "staged")
 
-    def launch(
-        self, plan: CopyPlan, backend: str, unroll: int, block_quota: int, block_threads: int
-    ) -> None:
+    def launch(self, plan: CopyPlan, backend: str, unroll: int, block_quota: int) -> None:
         """Starts a copy on this thread's current stream. On a CPU it returns when it is done."""
         copies = self._open()
         if isinstance(copies, CpuExecutor):
             copies.run(plan)
         else:
             stream = torch.cuda.current_stream(self.device).cuda_stream
-            copies.launch(plan, stream, backend, unroll, block_quota, block_threads)
+            copies.launch(plan, stream, backend, unroll, block_quota)
 
     def pin(self, address: int, nbytes: int) -> Pin:
         """Makes host memory fast to copy to and from the device. Pin a buffer whole."""

@@ -96,7 +96,7 @@ def _has_tokens(rank: Rank) -> bool:
 
 def _contents(tensor: TensorSpec) -> TensorSpec:
     """Without what each side may say in its own way."""
-    return replace(tensor, table="", groups=tensor.head_groups)
+    return replace(tensor, table="", groups=tensor._head_groups)
 
 
 def _rule(table: Table) -> str:

@@ -77,7 +77,7 @@ def _uses(rank: Rank) -> Iterator[str]:
             dtypes.add(tensor.dtype)
             if is_addressed and tensor.table not in ("", layer.table):
                 yield "tables by tensor"
-            if tensor.head_groups != (tensor.heads or 1):
+            if tensor._head_groups != (tensor.heads or 1):
                 yield "groups of heads"
     if not dtypes <= _FIRST_DTYPES:
         yield "more dtypes"

@@ -162,7 +162,7 @@ def _owed(spec: KVSpec, layer: int, src: Shard, dst: Shard) -> Iterator[tuple[Te
         heads = overlap(src.heads_of(tensor), dst.heads_of(tensor))
         # A head may be on several ranks of each side. Those that need it are spread over those
         # that have it, and where one has several to choose from, they take turns by layer.
-        holders, needers = (max(side.tp_size // tensor.head_groups, 1) for side in (src, dst))
+        holders, needers = (max(side.tp_size // tensor._head_groups, 1) for side in (src, dst))
         sender = (dst.tp_rank % needers * holders + layer % holders) // needers
         if heads and src.tp_rank % holders == sender:
             yield tensor, heads
@@ -200,7 +200,7 @@ def _context_ranks_are_tp_ranks(spec: KVSpec, present: frozenset[RankPosition]) 
     return first.dcp_size == 1 or (
         all(position.dcp_rank == position.tp_rank % first.dcp_size for position in present)
         and all(
-            first.tp_size % (tensor.head_groups * first.dcp_size) == 0
+            first.tp_size % (tensor._head_groups * first.dcp_size) == 0
             for layer in range(spec.total_layers)
             for tensor in spec.layer(layer).tensors
             if spec.table(spec.table_of(layer, tensor)).interleaved

@@ -27,13 +27,7 @@ class TorchCopies:
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
     def launch(
-        self,
-        plan: CopyPlan,
-        stream: int,
-        backend: str,
-        unroll: int,
-        block_quota: int,
-        block_threads: int,
+        self, plan: CopyPlan, stream: int, backend: str, unroll: int, block_quota: int
     ) -> None:
         """`stream` must be torch's current one."""
         _copy(*plan.indexed(), self._device)

@@ -24,13 +24,10 @@ class Tuning:
         )
 
 
-def multiple_of(name: str, value: object, step: int, most: int) -> int:
-    number = whole_number(name, value, step, most)
+def _read(name: str, step: int, most: int) -> int:
+    if not (text := os.environ.get(name, "").strip()):
+        return 0
+    number = whole_number(name, text, step, most)
     if number % step:
         raise InvalidArgument(f"{name} is {number}, and must be a multiple of {step}.")
     return number
-
-
-def _read(name: str, step: int, most: int) -> int:
-    text = os.environ.get(name, "").strip()
-    return multiple_of(name, int(text) if text.isdecimal() else text, step, most) if text else 0
