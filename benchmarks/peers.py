@@ -1,16 +1,12 @@
-"""NIXL and Mooncake, moving the same fragments as `pdxfer bench` between two processes.
+"""NIXL and Mooncake, moving the fragments of a `pdxfer bench` workload between two processes.
 
-Their clock runs from the first submit until the writer knows that all bytes have landed.
-Registration, connection and NIXL's descriptor preparation stay outside it, and so does any
-negotiation. Each is tried with one batch a layer and one a request, and the faster counts.
+A peer's clock runs from its first submit until the writer knows that all bytes are in place.
+Registration, connection and NIXL's preparing of descriptors stay outside it, and there is no
+negotiation. This file must not import pdxfer, so that these processes have only NIXL's own UCX.
 """
 
 import importlib.util
-import multiprocessing
 import os
-import statistics
-import time
-import zlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,8 +18,8 @@ class Fragments:
 
     layers: int
     sizes: list[int]  # of one fragment of each tensor
-    pool: int
-    moved: int
+    pool: int  # fragments in each tensor
+    moved: int  # fragments of each tensor that a request moves
     device: str
 
     @classmethod
@@ -38,31 +34,48 @@ class Fragments:
     def total_bytes(self) -> int:
         return sum(self.sizes) * self.moved
 
-    def ids(self, *seed: int) -> np.ndarray:
-        return np.random.default_rng(seed).permutation(self.pool)[: self.moved]
-
-    def tensors(self, seed: int) -> list:
-        """NumPy's on the CPU, since loading torch would take longer than most measurements."""
-        rng = np.random.default_rng(seed)
-        noise = [rng.integers(0, 2**63, (self.pool, size // 8)) for size in self.sizes]
-        if self.device == "cpu":
-            return noise
-        return [importlib.import_module("torch").from_numpy(n).to(self.device) for n in noise]
-
 
 def _address(tensor) -> int:
     return tensor.ctypes.data if isinstance(tensor, np.ndarray) else tensor.data_ptr()
 
 
-class Nixl:
-    error_mode = "peer"  # its default
+def _nixl_agent(name: str, tcp: bool, guarded: bool):
+    """An agent that is not `guarded` does not notice a dead peer, and is sometimes faster.
 
-    def __init__(self, name: str, tensors: list, work: Fragments) -> None:
-        build = "nixl_cu13" if importlib.util.find_spec("nixl_cu13") else "nixl_cu12"
-        api = importlib.import_module(f"{build}._api")
-        config = api.nixl_agent_config(enable_prog_thread=name == "decode", backends=[])
-        self.agent, self.work = api.nixl_agent(name, config), work
-        self.agent.create_backend("UCX", {"ucx_error_handling_mode": self.error_mode})
+    It has no progress thread, which would spin through the other contenders' turns. Decode
+    polls in its place.
+    """
+    os.environ.update(UCX_NET_DEVICES="lo", NIXL_LOG_LEVEL="ERROR")
+    os.environ["UCX_TLS"] = "tcp,self" if tcp else "all"
+    build = "nixl_cu13" if importlib.util.find_spec("nixl_cu13") else "nixl_cu12"
+    api = importlib.import_module(f"{build}._api")
+    agent = api.nixl_agent(name, api.nixl_agent_config(enable_prog_thread=False, backends=[]))
+    agent.create_backend("UCX", {"ucx_error_handling_mode": "peer" if guarded else "none"})
+    return agent
+
+
+def _complete(agent, handle) -> None:
+    state = agent.transfer(handle)
+    while state == "PROC":
+        state = agent.check_xfer_state(handle)
+    if state != "DONE":
+        raise RuntimeError(f"NIXL's transfer ended as {state}.")
+    handle.release()
+
+
+def _poll_until(agent, finished) -> None:
+    # Asking is a system call, so it is done rarely, and the agent gets nearly all of the core.
+    while not finished():
+        for _ in range(500):
+            agent.get_new_notifs()
+
+
+class DirectNixl:
+    """One descriptor for each fragment, from lists that are prepared once, as vLLM does it."""
+
+    def __init__(self, name: str, tensors: list, work: Fragments, tcp, guarded, by_layer) -> None:
+        self.agent, self.work = _nixl_agent(name, tcp, guarded), work
+        self.batches = np.split(np.arange(len(tensors)), work.layers if by_layer else 1)
         self.bases = [_address(tensor) for tensor in tensors]
         self.memory = "DRAM" if work.device == "cpu" else "VRAM"
         self.agent.register_memory([(_address(t), t.nbytes, 0, "") for t in tensors], self.memory)
@@ -79,28 +92,87 @@ class Nixl:
         rows = [(base, size, 0, size, self.work.pool) for base, size in sized]
         return self.agent.prep_xfer_dlist(agent, np.array(rows, np.uint64), self.memory)
 
-    def write(self, tensors: np.ndarray, src: np.ndarray, dst: np.ndarray) -> None:
-        first = tensors[:, None] * self.work.pool
-        local, remote = ((first + ids).ravel().astype(np.int32) for ids in (src, dst))
-        handle = self.agent.make_prepped_xfer("WRITE", self.local, local, self.remote, remote)
-        state = self.agent.transfer(handle)
-        while state == "PROC":
-            state = self.agent.check_xfer_state(handle)
-        if state != "DONE":
-            raise RuntimeError(f"NIXL's transfer ended as {state}")
-        handle.release()
+    def send(self, src: np.ndarray, dst: np.ndarray) -> None:
+        for batch in self.batches:
+            first = batch[:, None] * self.work.pool
+            local, remote = ((first + ids).ravel().astype(np.int32) for ids in (src, dst))
+            handle = self.agent.make_prepped_xfer("WRITE", self.local, local, self.remote, remote)
+            _complete(self.agent, handle)
+
+    def receive(self, dst: np.ndarray, finished) -> None:
+        _poll_until(self.agent, finished)
 
 
-class UnguardedNixl(Nixl):
-    error_mode = "none"  # does not notice a dead peer, and is sometimes faster over TCP
+class StagedNixl:
+    """Gathers fragments into a buffer, sends that in one write, and scatters it on arrival.
+
+    SGLang and TensorRT-LLM can do this. Here NumPy makes the copies, and two buffers let
+    prefill fill one while decode empties the other.
+    """
+
+    BUFFERS = 2
+
+    def __init__(self, name: str, tensors: list, work: Fragments, tcp, guarded, chunk) -> None:
+        self.agent = _nixl_agent(name, tcp, guarded)
+        self.buffers = np.ones((self.BUFFERS, max(chunk, *work.sizes)), np.uint8)
+        self.agent.register_memory([(_address(self.buffers), self.buffers.nbytes, 0, "")], "DRAM")
+        # Each write has a tensor, a range of the request's blocks, and a buffer of their shape.
+        self.writes = []
+        for tensor, size in zip(tensors, work.sizes, strict=True):
+            step = max(chunk // size, 1)
+            for at in range(0, work.moved, step):
+                count = min(step, work.moved - at)
+                buffer = self.buffers[len(self.writes) % self.BUFFERS, : count * size]
+                self.writes.append((tensor, slice(at, at + count), buffer.reshape(count, size)))
+        self.unread_notices = 0
+
+    def hello(self) -> tuple:
+        return self.agent.get_agent_metadata(), _address(self.buffers)
+
+    def connect(self, metadata: bytes, buffers_address: int) -> None:
+        self.peer = self.agent.add_remote_agent(metadata)
+        self.descriptors = [
+            [
+                self.agent.get_xfer_descs([(_address(buffer) + shift, buffer.nbytes, 0)], "DRAM")
+                for shift in (0, buffers_address - _address(self.buffers))
+            ]
+            for _, _, buffer in self.writes
+        ]
+
+    def send(self, src: np.ndarray, dst: np.ndarray) -> None:
+        for number, (tensor, blocks, buffer) in enumerate(self.writes):
+            if number >= self.BUFFERS:
+                self._take_notice()
+            # In its default mode, np.take would go through a buffer of its own.
+            np.take(tensor, src[blocks], axis=0, out=buffer, mode="clip")
+            ends = self.descriptors[number]
+            _complete(self.agent, self.agent.initialize_xfer("WRITE", *ends, self.peer, b"full"))
+        for _ in self.writes[: self.BUFFERS]:
+            self._take_notice()
+
+    def receive(self, dst: np.ndarray, finished) -> None:
+        for tensor, blocks, buffer in self.writes:
+            self._take_notice()
+            tensor[dst[blocks]] = buffer
+            self.agent.send_notif(self.peer, b"free")
+        _poll_until(self.agent, finished)
+
+    def _take_notice(self) -> None:
+        while not self.unread_notices:
+            self.unread_notices = sum(map(len, self.agent.get_new_notifs().values()))
+        self.unread_notices -= 1
 
 
 class Mooncake:
-    BATCH = 1024  # a whole request at once fails over TCP
+    """Its transfer engine over TCP, with one write for each fragment."""
 
-    def __init__(self, name: str, tensors: list, work: Fragments) -> None:
+    BATCH = 1024  # A whole request at once fails over TCP.
+
+    def __init__(self, name: str, tensors: list, work: Fragments, by_layer) -> None:
+        os.environ.update(MC_FORCE_TCP="1", MC_TCP_ENABLE_CONNECTION_POOL="1", MC_LOG_LEVEL="ERROR")
         self.engine = importlib.import_module("mooncake.engine").TransferEngine()
         self.engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "")
+        self.batches = np.split(np.arange(len(tensors)), work.layers if by_layer else 1)
         self.bases = np.array([_address(tensor) for tensor in tensors])
         self.sizes = np.array(work.sizes)
         for tensor in tensors:
@@ -112,95 +184,29 @@ class Mooncake:
     def connect(self, address: str, bases: np.ndarray) -> None:
         self.peer, self.remote = address, bases
 
-    def write(self, tensors: np.ndarray, src: np.ndarray, dst: np.ndarray) -> None:
-        size = self.sizes[tensors, None]
-        local = (self.bases[tensors, None] + src * size).ravel().tolist()
-        remote = (self.remote[tensors, None] + dst * size).ravel().tolist()
-        lengths = np.repeat(size, len(src)).tolist()
-        for at in range(0, len(local), self.BATCH):
-            batch = (column[at : at + self.BATCH] for column in (local, remote, lengths))
-            if self.engine.batch_transfer_sync_write(self.peer, *batch):
-                raise RuntimeError("Mooncake's transfer failed")
+    def send(self, src: np.ndarray, dst: np.ndarray) -> None:
+        for batch in self.batches:
+            size = self.sizes[batch, None]
+            local = (self.bases[batch, None] + src * size).ravel().tolist()
+            remote = (self.remote[batch, None] + dst * size).ravel().tolist()
+            lengths = np.repeat(size, len(src)).tolist()
+            for at in range(0, len(local), self.BATCH):
+                columns = (column[at : at + self.BATCH] for column in (local, remote, lengths))
+                if self.engine.batch_transfer_sync_write(self.peer, *columns):
+                    raise RuntimeError("Mooncake's transfer failed.")
+
+    def receive(self, dst: np.ndarray, finished) -> None:
+        """Mooncake's own threads do the receiving."""
 
 
-PEERS = {
-    "nixl": (Nixl, {}),
-    "nixl-tcp": (Nixl, {"UCX_TLS": "tcp,self"}),
-    "nixl-tcp-unguarded": (UnguardedNixl, {"UCX_TLS": "tcp,self"}),
-    "mooncake-tcp": (Mooncake, {"MC_FORCE_TCP": "1", "MC_TCP_ENABLE_CONNECTION_POOL": "1"}),
-}
-QUIET = {"UCX_NET_DEVICES": "lo", "NIXL_LOG_LEVEL": "ERROR", "MC_LOG_LEVEL": "ERROR"}
+PEERS = {"nixl": DirectNixl, "staged": StagedNixl, "mooncake": Mooncake}
 
 
-def _start(peer: str, role: str, work: Fragments) -> tuple:
-    kind, environment = PEERS[peer]
-    os.environ.update(QUIET | environment)
-    tensors = work.tensors(seed=len(role))
-    return kind(role, tensors, work), tensors
-
-
-def _digest(tensors: list, ids: np.ndarray) -> int:
-    crc = 0
-    for tensor in tensors:
-        moved = tensor[ids]
-        crc = zlib.crc32(moved if isinstance(moved, np.ndarray) else moved.cpu().numpy(), crc)
-    return crc
-
-
-def _decode(peer: str, work: Fragments, pipe) -> None:
-    side, tensors = _start(peer, "decode", work)
-    pipe.send(side.hello())
-    while True:
-        ids, before = pipe.recv(), time.process_time()
-        pipe.send(None)
-        pipe.recv()
-        pipe.send((time.process_time() - before, _digest(tensors, ids)))
-
-
-def _prefill(peer: str, work: Fragments, runs: int, pipe, result) -> None:
-    side, tensors = _start(peer, "prefill", work)
-    side.connect(*pipe.recv())
-    medians = []
-    for batches in (work.layers, 1):
-        samples = []
-        for run in range(runs + 1):
-            src, dst = work.ids(batches, run, 0), work.ids(batches, run, 1)
-            pipe.send(dst)
-            pipe.recv()
-            cpu, start = time.process_time(), time.perf_counter()
-            for batch in np.split(np.arange(len(tensors)), batches):
-                side.write(batch, src, dst)
-            seconds, cpu = time.perf_counter() - start, time.process_time() - cpu
-            pipe.send(None)
-            sent = _digest(tensors, src)
-            decode_cpu, received = pipe.recv()
-            if received != sent:
-                raise RuntimeError(f"{peer} delivered wrong bytes")
-            samples.append((seconds, cpu, decode_cpu))
-        medians.append(tuple(map(statistics.median, zip(*samples[1:], strict=True))))
-    result.send(min(medians))
-    os._exit(0)  # the peers' destructors can hang
-
-
-def measure_peer(peer: str, workload, runs: int, limit: float, device="cpu") -> dict | None:
-    """None where the peer failed, or took more than `limit` seconds."""
-    work, context = Fragments.of(workload, device), multiprocessing.get_context("spawn")
-    (left, right), (read, write) = context.Pipe(), context.Pipe(duplex=False)
-    sides = [
-        context.Process(target=_decode, args=(peer, work, left), daemon=True),
-        context.Process(target=_prefill, args=(peer, work, runs, right, write), daemon=True),
-    ]
-    for side in sides:
-        side.start()
-    sides[1].join(limit)
-    for side in sides:
-        side.kill()
-        side.join()
-    if not read.poll():
-        return None
-    (seconds, prefill_cpu, decode_cpu), gigabytes = read.recv(), work.total_bytes / 1e9
-    return {
-        "gb_per_s": gigabytes / seconds,
-        "prefill_cpu_s_per_gb": prefill_cpu / gigabytes,
-        "decode_cpu_s_per_gb": decode_cpu / gigabytes,
-    }
+def settings_to_try(peer: str, tcp: bool) -> list[dict]:
+    """Which of these is fastest depends on the workload and the machine, so each is timed."""
+    both = (False, True)
+    if peer == "mooncake":
+        return [{"by_layer": by_layer} for by_layer in both if tcp]
+    if peer == "nixl":
+        return [{"tcp": tcp, "guarded": g, "by_layer": b} for g in both for b in both]
+    return [{"tcp": tcp, "guarded": guarded, "chunk": 1 << 20} for guarded in both]

@@ -1,111 +1,159 @@
-"""The tables and the chart of docs/performance.md, from compare.py's results."""
+"""The tables and the chart of docs/performance.md, from the runs that compare.py took.
 
+A cell is a list of contenders, each with its name, its settings and its runs.
+"""
+
+from collections.abc import Callable
 from pathlib import Path
+from statistics import median
+from typing import NamedTuple
 
-TCP_PEERS = ("nixl-tcp", "nixl-tcp-unguarded", "mooncake-tcp")
-HOST_PEERS = ("nixl", *TCP_PEERS)
-FRAGMENT_BYTES = {"token": 256, "mla": 1152, "shard": 4096, "gqa": 32768, "bulk": 8 << 20}
-
-
-def best(row: dict, labels: tuple[str, ...]) -> float:
-    rates = [row[label]["gb_per_s"] for label in labels if row.get(label)]
-    return max(rates, default=float("nan"))
+from peers import PEERS
 
 
-def host_limit(results: dict) -> float:
-    """The fastest memcpy in this run. The copy is the same for every workload."""
-    return max(best(row, ("memcpy",)) for row in results.values())
+class Row(NamedTuple):
+    title: str
+    settings: dict
 
 
-def tcp_limit(results: dict) -> float:
-    """The fastest contiguous transfer over TCP in this run, by anyone."""
-    return best(results.get("bulk", {}), ("pdxfer-tcp", *TCP_PEERS))
+ROWS = {
+    "pool": Row("One host, our pool", {}),
+    "wrapped": Row("One host, wrapped", {"wrapped": True}),
+    "tcp": Row("TCP", {"transport": "tcp"}),
+}
+TITLES = {
+    "pdxfer": "pdxfer",
+    "nixl": "NIXL, direct",
+    "staged": "NIXL, staged",
+    "mooncake": "Mooncake",
+    "limit": "the limit",
+}
 
 
-def print_table(title: str, results: dict, rows: dict) -> None:
-    print(f"\n| {title} | {' | '.join(results)} |\n|---|{'---:|' * len(results)}")
-    for label, cell in rows.items():
-        print(f"| {label} | {' | '.join(cell(row) for row in results.values())} |")
+def _figures(contender: dict, figure: str = "gb_per_s") -> list[float]:
+    return [run[figure] for run in contender["runs"]]
+
+
+def _speed(contender: dict) -> float:
+    return median(_figures(contender))
+
+
+def _best(cell: list[dict], *names: str) -> dict | None:
+    """The contender of these names with the highest median."""
+    return max((each for each in cell if each["name"] in names), key=_speed, default=None)
+
+
+def _ratio(cell: list[dict], ours: str, *others: str) -> str:
+    above, below = _best(cell, ours), _best(cell, *others)
+    return f"{_speed(above) / _speed(below):.2f}x" if above and below else ""
+
+
+def _rate(cell: list[dict], name: str) -> str:
+    """In brackets for a peer that was too slow to get all its turns."""
+    if not (contender := _best(cell, name)):
+        return ""
+    text = f"{_speed(contender):.3g}"
+    return text if len(contender["runs"]) == len(_best(cell, "pdxfer")["runs"]) else f"({text})"
+
+
+def _range(values: list[float]) -> str:
+    return f"{min(values):.1f} to {max(values):.1f}"
+
+
+def _spread(cell: list[dict], *names: str) -> str:
+    contender = _best(cell, *names)
+    return _range(_figures(contender)) if contender else ""
+
+
+def _spread_of_ratio(cell: list[dict]) -> str:
+    if not (peer := _best(cell, *PEERS)):
+        return ""
+    turns = zip(_figures(_best(cell, "pdxfer")), _figures(peer), strict=False)
+    return _range([ours / theirs for ours, theirs in turns])
+
+
+def _cpu(cell: list[dict], *names: str) -> str:
+    if not (contender := _best(cell, *names)):
+        return ""
+    sides = (_figures(contender, f"{side}_cpu_s_per_gb") for side in ("prefill", "decode"))
+    return ", ".join(f"{median(side):.2f}" for side in sides)
+
+
+def summary(cell: list[dict]) -> str:
+    """One line, with each contender's GB/s and the lanes that pdxfer chose."""
+    rates = [f"{name} {rate}" for name in (*TITLES, "checksums") if (rate := _rate(cell, name))]
+    lanes = " and ".join(_best(cell, "pdxfer")["runs"][0]["lanes"])
+    return f"{', '.join(rates)} GB/s; lane {lanes}"
 
 
 def print_tables(results: dict) -> None:
-    def rate(*labels):
-        return lambda row: f"{best(row, labels):.3g}"
+    workloads = list(next(iter(results.values())))
 
-    def ratio(label, others):
-        return lambda row: f"{best(row, (label,)) / best(row, others):.3g}x"
+    def line(row: str, label: str, text: Callable[..., str], *names: str) -> list[str]:
+        return [label, *(text(cell, *names) for cell in results.get(row, {}).values())]
 
-    def share(label, limit):
-        return lambda row: f"{best(row, (label,)) / limit:.2f}x"
+    def each_row(text: Callable[..., str], *names: str) -> list[list[str]]:
+        return [line(row, ROWS[row].title, text, *names) for row in results]
 
-    def cpu(label):
-        fields = ("prefill_cpu_s_per_gb", "decode_cpu_s_per_gb")
-        return lambda row: (
-            ", ".join(f"{row[label][f]:.2f}" for f in fields) if row.get(label) else ""
-        )
+    def table(title: str, lines: list[list[str]]) -> None:
+        if lines := [cells for cells in lines if any(cells[1:])]:
+            print(f"\n| {title} | {' | '.join(workloads)} |\n|---|{'---:|' * len(workloads)}")
+            print("\n".join(f"| {' | '.join(cells)} |" for cells in lines))
 
-    rates = {
-        "One host: pdxfer": rate("pdxfer"),
-        "One host: pdxfer, wrapped tensors": rate("pdxfer-wrapped"),
-        "One host: NIXL": rate("nixl"),
-        "One host: threaded memcpy": lambda _: f"{host_limit(results):.3g}",
-        "TCP: pdxfer": rate("pdxfer-tcp"),
-        "TCP: NIXL, best mode": rate("nixl-tcp", "nixl-tcp-unguarded"),
-        "TCP: Mooncake": rate("mooncake-tcp"),
-    }
-    to_peer = {
-        "One host": ratio("pdxfer", HOST_PEERS),
-        "One host, wrapped tensors": ratio("pdxfer-wrapped", HOST_PEERS),
-        "TCP": ratio("pdxfer-tcp", TCP_PEERS),
-    }
-    to_limit = {
-        "One host": share("pdxfer", host_limit(results)),
-        "One host, wrapped tensors": share("pdxfer-wrapped", host_limit(results)),
-        "TCP": share("pdxfer-tcp", tcp_limit(results)),
-    }
-    labels = ("pdxfer", "pdxfer-wrapped", "nixl", "pdxfer-tcp", "nixl-tcp")
-    print_table("GB/s", results, rates)
-    print_table("To the best peer", results, to_peer)
-    print_table("To the link's limit", results, to_limit)
-    print_table("CPU s/GB: prefill, decode", results, {label: cpu(label) for label in labels})
+    table("To the best peer", each_row(_ratio, "pdxfer", *PEERS))
+    rates = [
+        line(row, f"{ROWS[row].title}: {title}", _rate, name)
+        for row in results
+        for name, title in TITLES.items()
+    ]
+    table("GB/s", rates)
+    spreads = [
+        line("tcp", "pdxfer, GB/s", _spread, "pdxfer"),
+        line("tcp", "The best peer, GB/s", _spread, *PEERS),
+        line("tcp", "Their ratio in one turn", _spread_of_ratio),
+    ]
+    table("TCP, lowest to highest", spreads)
+    table("To the limit", each_row(_ratio, "pdxfer", "limit"))
+    table("Speed kept with checksums", each_row(_ratio, "checksums", "pdxfer"))
+    costs = [
+        line(row, f"{ROWS[row].title}: {title}", _cpu, *names)
+        for row in results
+        for title, names in {"pdxfer": ["pdxfer"], "the best peer": PEERS}.items()
+    ]
+    table("CPU s/GB: prefill, decode", costs)
 
 
 def draw_chart(results: dict, path: Path) -> None:
+    """A panel of bars for each row, and a line at its limit."""
     from matplotlib import rcParams
     from matplotlib.figure import Figure
 
-    rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "pdxfer"})
-    names = [name for name in FRAGMENT_BYTES if name in results]
-    sizes = [FRAGMENT_BYTES[name] for name in names]
-    panels = {
-        "One host": {
-            "pdxfer": (("pdxfer",), "#1565c0"),
-            "pdxfer, wrapped tensors": (("pdxfer-wrapped",), "#64b5f6"),
-            "NIXL": (("nixl",), "#ef6c00"),
-        },
-        "TCP": {
-            "pdxfer": (("pdxfer-tcp",), "#1565c0"),
-            "NIXL, best mode": (("nixl-tcp", "nixl-tcp-unguarded"), "#ef6c00"),
-            "Mooncake": (("mooncake-tcp",), "#6a1b9a"),
-        },
-    }
-    limits = {
-        "One host": ("threaded memcpy", [host_limit(results)] * len(names)),
-        "TCP": ("fastest contiguous transfer", [tcp_limit(results)] * len(names)),
-    }
-    figure = Figure(figsize=(10, 3.8), layout="constrained")
-    for axes, (title, lines) in zip(
-        figure.subplots(1, 2, sharey=True), panels.items(), strict=True
-    ):
-        axes.plot(sizes, limits[title][1], "--", color="gray", label=limits[title][0])
-        for label, (labels, color) in lines.items():
-            axes.plot(
-                sizes, [best(results[n], labels) for n in names], "o-", color=color, label=label
-            )
-        axes.set(title=title, xscale="log", yscale="log", xlabel="fragment size", ylabel="GB/s")
-        axes.set_xticks(sizes, [results[name]["pdxfer"]["fragment"] for name in names])
-        axes.yaxis.set_major_formatter("{x:g}")
-        axes.minorticks_off()
-        axes.grid(alpha=0.25)
-        axes.legend(loc="lower right", frameon=False)
+    # Text stays text and ids stay the same, so that the file is small and changes little.
+    rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "pdxfer", "font.family": "sans-serif"})
+    colors = {"pdxfer": "#1565c0", "staged": "#ef6c00", "nixl": "#ffb74d", "mooncake": "#8e6bb0"}
+    figure, legend = Figure(figsize=(9, 0.6 + 1.8 * len(results)), layout="constrained"), {}
+    panels = figure.subplots(len(results), squeeze=False)[:, 0]
+    for axes, (row, cells) in zip(panels, results.items(), strict=True):
+        first = next(iter(cells.values()))
+        names = [name for name in colors if _best(first, name)]
+        width = 0.8 / len(names)
+        for place, name in enumerate(names):
+            lefts = [at - 0.4 + place * width for at in range(len(cells))]
+            speeds = [_speed(_best(cell, name)) for cell in cells.values()]
+            bars = axes.bar(lefts, speeds, width, align="edge", color=colors[name], clip_on=False)
+            legend[TITLES[name]] = bars
+            if name == "pdxfer":
+                ratios = [_ratio(cell, name, *PEERS) for cell in cells.values()]
+                axes.bar_label(bars, ratios, color=colors[name], fontsize=9)
+        if _best(first, "limit"):
+            limit = median(_speed(_best(cell, "limit")) for cell in cells.values())
+            legend["memcpy, or plain sockets"] = axes.axhline(limit, ls="--", lw=1, color="gray")
+        axes.set_title(ROWS[row].title, loc="left", fontsize=10, fontweight="bold")
+        axes.set_xticks(range(len(cells)), list(cells))
+        axes.set_ylabel("GB/s")
+        axes.margins(x=0.01, y=0.12)
+        axes.locator_params(axis="y", nbins=4)
+        axes.tick_params(length=0)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(legend.values(), legend, loc="outside upper center", ncols=5, frameon=False)
     figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

@@ -24,8 +24,9 @@ if TYPE_CHECKING:
 bench_app = typer.Typer()
 
 _WORKLOADS_HELP = (
-    "One of bulk, gqa, scales, shard, mla and token (the default is all six), or of tp4-to-1, "
-    "nhd-to-hnd, 16-to-64, hybrid, hybrid-16 and hybrid-tp4-to-2. May be repeated."
+    "One of bulk, gqa, scales, shard, mla and token (the default is all six), or of vllm-gqa, "
+    "vllm-shard, vllm-mla, tp4-to-1, nhd-to-hnd, 16-to-64, hybrid, hybrid-16 and hybrid-tp4-to-2. "
+    "May be repeated."
 )
 _OF_PREFILL = ("workload", "runs", "layers", "transport", "lane", "wrapped", "checksums", "as_json")
 
@@ -54,7 +55,7 @@ def transfer(
     # These load UCX, which the other commands may not need.
     from pdxfer.cli.measure.driver import measure
     from pdxfer.cli.measure.sink import local_sink, serve
-    from pdxfer.cli.measure.workloads import PEER_WORKLOADS, WORKLOADS, Case
+    from pdxfer.cli.measure.workloads import DEFAULT_WORKLOADS, WORKLOADS, Case
     from pdxfer.transport.options import Options
     from pdxfer.transport.trace import start_afresh
 
@@ -82,7 +83,7 @@ def transfer(
             wrapped=wrapped,
             checksums=checksums,
         )
-        for name in workload or PEER_WORKLOADS
+        for name in workload or DEFAULT_WORKLOADS
     ]
     results = []
     with (

@@ -22,6 +22,7 @@ def test_every_workload_moves_its_bytes():
     names = [f"--workload={name}" for name in WORKLOADS]
     results = json.loads(subprocess.check_output([*BENCH, *SMALL, *names, "--json"]))
     layer_mib = {"scales": 260 / 32, "shard": 2, "mla": 2.25, "token": 1}
+    layer_mib |= {"vllm-shard": 2, "vllm-mla": 2.25}
     layer_mib |= {name: 2 + 48 / 1024 for name in WORKLOADS if "hybrid" in name}  # a state layer
     moved = {result["workload"]: result["lanes"] for result in results}
     assert moved == {name: {"mapped": layer_mib.get(name, 16) * 2**20} for name in WORKLOADS}

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
-import statistics
+import itertools
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
+from statistics import median
+from typing import NamedTuple
 
 import zmq
 
@@ -33,6 +35,15 @@ class Result:
     decode_cpu_s_per_gb: float
 
 
+class Run(NamedTuple):
+    """One request. `lanes` has the bytes that took each lane."""
+
+    seconds: float
+    prefill_cpu_seconds: float
+    decode_cpu_seconds: float
+    lanes: dict[str, int]
+
+
 async def measure(
     sink: str,
     case: Case,
@@ -41,9 +52,56 @@ async def measure(
     options: RoleOptions | None = None,
     on_run: Callable[[], object] = lambda: None,
 ) -> Result:
-    """The clock runs from `send()` to the end of its block. One run before the rest warms up."""
+    """One run before the rest warms up, and does not count."""
+    done = []
+    async with connected(sink, case, device, options) as run_once:
+        for _ in range(runs + 1):
+            done.append(await run_once())
+            on_run()
+    timed, lanes = done[1:], done[-1].lanes
+    moved = sum(lanes.values())
+    seconds, gigabytes = median(run.seconds for run in timed), moved / 1e9
+    return Result(
+        workload=case.workload,
+        fragment=case.work.fragment,
+        bytes=moved,
+        lanes=lanes,
+        seconds=seconds,
+        gb_per_s=gigabytes / seconds,
+        prefill_cpu_s_per_gb=median(run.prefill_cpu_seconds for run in timed) / gigabytes,
+        decode_cpu_s_per_gb=median(run.decode_cpu_seconds for run in timed) / gigabytes,
+    )
+
+
+@contextlib.asynccontextmanager
+async def connected(
+    sink: str, case: Case, device: str = "cpu", options: RoleOptions | None = None
+) -> AsyncIterator[Callable[[], Awaitable[Run]]]:
+    """Sets both sides up for a case, and gives a function that sends and checks one request.
+
+    The clock runs from `send()` to the end of its block, so it includes the negotiation.
+    """
     options = (options or {}) | {"transport": case.transport, "checksums": case.checksums}
-    address, samples = Address.parse(sink), []
+    address, run_numbers = Address.parse(sink), itertools.count()
+
+    async def run_once() -> Run:
+        run = next(run_numbers)
+        ids = case.work.block_tables(pools[0].spec, run, side=0)
+        await control.ask(run=run)
+        cpu, start = time.process_time(), time.perf_counter()
+        sends = (_send(each, f"{case.workload}-{run}", ids, case, decode) for each in prefills)
+        lanes = sum(await asyncio.gather(*sends), Counter[str]())
+        seconds, cpu = time.perf_counter() - start, time.process_time() - cpu
+
+        await control.send(check=True)
+        sent = digest(pools, ids, case.work.tokens)
+        checked = await control.answer()
+        if checked["digest"] != sent:
+            raise ChecksumMismatch(
+                f"{case.workload}: decode's digest is {checked['digest']}, prefill's {sent}."
+            )
+        return Run(seconds, cpu, checked["cpu_seconds"], dict(lanes))
+
     async with contextlib.AsyncExitStack() as stack:
         control = Control(zmq.REQ, address, Options(**options).key)
         stack.callback(control.close)
@@ -52,37 +110,8 @@ async def measure(
         decode = [str(Address(address.host, port)) for port in ports]
         prefills = [await stack.enter_async_context(Prefill(pool, **options)) for pool in pools]
         await asyncio.gather(*(prefill.connect(decode) for prefill in prefills))
-        for run in range(runs + 1):
-            ids = case.work.block_tables(pools[0].spec, run, side=0)
-            name = f"{case.workload}-{run}"
-            await control.ask(run=run)
-            cpu, start = time.process_time(), time.perf_counter()
-            sends = (_send(prefill, name, ids, case, decode) for prefill in prefills)
-            lanes = sum(await asyncio.gather(*sends), Counter[str]())
-            seconds, cpu = time.perf_counter() - start, time.process_time() - cpu
-
-            await control.send(check=True)
-            sent = digest(pools, ids, case.work.tokens)
-            checked = await control.answer()
-            if checked["digest"] != sent:
-                raise ChecksumMismatch(
-                    f"{case.workload}: decode's digest is {checked['digest']}, prefill's {sent}."
-                )
-            samples.append((seconds, cpu, checked["cpu_seconds"]))
-            on_run()
+        yield run_once
         await control.ask(end=True)
-    seconds, prefill_cpu, decode_cpu = map(statistics.median, zip(*samples[1:], strict=True))
-    gigabytes = lanes.total() / 1e9
-    return Result(
-        workload=case.workload,
-        fragment=case.work.fragment,
-        bytes=lanes.total(),
-        lanes=dict(lanes),
-        seconds=seconds,
-        gb_per_s=gigabytes / seconds,
-        prefill_cpu_s_per_gb=prefill_cpu / gigabytes,
-        decode_cpu_s_per_gb=decode_cpu / gigabytes,
-    )
 
 
 async def _send(

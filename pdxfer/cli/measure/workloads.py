@@ -65,8 +65,15 @@ def _like_qwen3_5(block_size: int) -> KVSpec:
     return KVSpec("bench", 32, 4, 256, block_size, layer_specs=layers, table_specs=tables)
 
 
+def _like_vllm(layers: int, heads: int) -> KVSpec:
+    """vLLM keeps K and V, of 128 values each, in one row, and 64 tokens in a block."""
+    layer = LayerSpec([TensorSpec("kv", 2 * 128, "bfloat16", heads)])
+    return KVSpec("bench", layers, block_size=64, layer_specs=dict.fromkeys(range(layers), layer))
+
+
 _GQA = KVSpec("bench", 32, 8, 128, 16)
-PEER_WORKLOADS = {
+# Every release's `pdxfer bench --listen` knows these, so they stay the default.
+DEFAULT_WORKLOADS = {
     "bulk": Workload("8 MiB", _GQA, 4096, 8192, consecutive=True),
     "gqa": Workload("32 KiB", _GQA, 4096, 8192),
     "scales": Workload("32 KiB + 512 B", KVSpec("bench", 32, 2, 128, 64, scales=True), 8192, 16384),
@@ -76,7 +83,11 @@ PEER_WORKLOADS = {
 }
 # vLLM gives such a model blocks just large enough that one can hold a state.
 _HYBRID = _like_qwen3_5(block_size=528)
-WORKLOADS = PEER_WORKLOADS | {
+WORKLOADS = DEFAULT_WORKLOADS | {
+    # The bytes of "gqa", "shard" and "mla", as vLLM keeps them.
+    "vllm-gqa": Workload("256 KiB", _like_vllm(32, heads=8), 4096, 8192),
+    "vllm-shard": Workload("32 KiB", _like_vllm(80, heads=1), 4096, 8192),
+    "vllm-mla": Workload("72 KiB", KVSpec.mla("bench", 61, 576, block_size=64), 2048, 4096),
     # The bytes of "gqa", between different geometries.
     "tp4-to-1": Workload("8 KiB", _GQA, 4096, 8192, prefill_tp=4),
     "nhd-to-hnd": Workload("256 B", _GQA, 4096, 8192, prefill_layout="NHD"),
