@@ -54,6 +54,6 @@ $(VENV)/.built: $(VENV)/.installed setup.py $(NATIVE)
 	touch $@
 
 clean:
-	rm -rf build dist *.egg-info $(shell find pdxfer -name "*.so") $(VENV)
+	rm -rf build dist *.egg-info $(shell find pdxfer -name "*.so" -o -name bundled_ucx) $(VENV)
 
 include make/*.mk

@@ -1,10 +1,12 @@
-"""Builds the native modules. Everything else about the package is in pyproject.toml."""
+"""Builds the native modules and bundles UCX. The rest of the package is in pyproject.toml."""
 
 import importlib.util
 import os
 import re
 import shutil
 import subprocess
+import sys
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,9 +16,13 @@ from setuptools.command.build_ext import build_ext
 
 NANOBIND = Path(nanobind.__file__).parent
 UCX = Path(importlib.util.find_spec("libucx").origin).parent
+BUNDLED_UCX = Path("pdxfer/transport/data/bundled_ucx")
+# nanobind can keep to the stable ABI from Python 3.12 on, so one wheel serves all later versions.
+STABLE_ABI = sys.version_info >= (3, 12) and not sysconfig.get_config_var("Py_GIL_DISABLED")
 COMMON_FLAGS = [
     *("-std=c++20", "-O3", "-g1", "-fvisibility=hidden", "-DNDEBUG", "-pthread"),
     *("-isystem", str(NANOBIND / "include"), "-isystem", str(NANOBIND / "ext/robin_map/include")),
+    *(["-DPy_LIMITED_API=0x030C0000"] if STABLE_ABI else []),
 ]
 WARNINGS = ["-Wall", "-Wextra", "-Wshadow", *(["-Werror"] if os.getenv("PDXFER_WERROR") else [])]
 NVCC_FLAGS = [
@@ -39,8 +45,33 @@ def module(name: str, sources: list[str], flags: tuple[str, ...] = (), **options
         include_dirs=["csrc"],
         extra_compile_args=[*COMMON_FLAGS, *WARNINGS, *flags],
         language="c++",
+        py_limited_api=STABLE_ABI,
         **options,
     )
+
+
+def bundle_ucx(folder: Path) -> None:
+    """Copies UCX from the libucx wheel, under names that no other UCX in a process has.
+
+    To depend on that wheel instead would damage an environment that has the one for another CUDA,
+    since both own the same files. The CUDA modules stay behind: pdxfer uses them only with verbs,
+    which the wheel lacks.
+    """
+    # make runs this Python without putting its venv on the PATH.
+    folders = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
+    patchelf = shutil.which("patchelf", path=folders) or "patchelf"
+    renamed = {f"lib{name}.so.0": f"lib{name}-pdxfer.so.0" for name in ("ucm", "ucs", "uct", "ucp")}
+    replace_needed = [word for pair in renamed.items() for word in ("--replace-needed", *pair)]
+
+    shutil.rmtree(folder, ignore_errors=True)
+    shutil.copytree(UCX / "etc", folder / "etc")  # UCX's tuning for each kind of CPU
+    (folder / "lib/ucx").mkdir(parents=True)
+    for original, name in {**renamed, "ucx/libuct_cma.so.0": "ucx/libuct_cma.so.0"}.items():
+        copy = folder / "lib" / name
+        search_path = "$ORIGIN/.." if name.startswith("ucx/") else "$ORIGIN"
+        subprocess.run(["strip", "--strip-debug", "-o", copy, UCX / "lib" / original], check=True)
+        for change in (replace_needed, ["--set-soname", copy.name], ["--set-rpath", search_path]):
+            subprocess.run([patchelf, *change, copy], check=True)
 
 
 def find_toolkit() -> Path | None:
@@ -62,11 +93,13 @@ def find_toolkit() -> Path | None:
 
 
 def cuda_module(toolkit: Path) -> Extension:
+    # conda's toolkit has its headers and libraries only under `targets`.
+    roots = [toolkit, *toolkit.glob("targets/*")]
     return module(
         "_cuda",
         files("cuda/*.cpp"),
-        ("-isystem", str(toolkit / "include")),
-        library_dirs=[str(toolkit / "lib64"), str(toolkit / "lib")],
+        tuple(f"-isystem{root}/include" for root in roots),
+        library_dirs=[str(root / name) for root in roots for name in ("lib64", "lib")],
         # Neither torch nor a shared runtime, so it imports with any torch and with no driver.
         libraries=["cudart_static", "rt", "dl", "pthread"],
         extra_link_args=["-Wl,--exclude-libs,ALL"],
@@ -108,9 +141,26 @@ class Build(build_ext):
             Path(built).rename(runtime)
         for extension in self.extensions:
             extension.extra_objects.append(str(runtime))
+        bundled = Path(self.build_lib, BUNDLED_UCX)
+        bundle_ucx(bundled)
+        self.link_forwarder(bundled / "forwarder.so")
+        self.compiler.add_library_dir(str(bundled / "lib"))
         self.compiler.compile = compile_in_parallel
         self.parallel = True
         super().build_extensions()
+
+    def link_forwarder(self, target: Path) -> None:
+        """An empty library that has the bundled UCX's name, and depends on an ordinary UCX.
+
+        pdxfer/transport/data/loader.py loads it to have `_ucx` run on a UCX of the system's.
+        """
+        flags = ["-Wl,-soname,libucp-pdxfer.so.0", "-Wl,--no-as-needed", f"{UCX}/lib/libucp.so"]
+        self.compiler.link_shared_object([], str(target), extra_postargs=flags)
+
+    def copy_extensions_to_source(self) -> None:
+        super().copy_extensions_to_source()
+        shutil.rmtree(BUNDLED_UCX, ignore_errors=True)
+        shutil.copytree(Path(self.build_lib, BUNDLED_UCX), BUNDLED_UCX)
 
     def build_extension(self, extension: Extension) -> None:
         if extension.name != "pdxfer._cuda":
@@ -130,6 +180,7 @@ class Build(build_ext):
             plain.name,
             [*plain.sources, "csrc/cuda/kernel.cu"],
             extra_compile_args={"cxx": plain.extra_compile_args, "nvcc": NVCC_FLAGS},
+            py_limited_api=STABLE_ABI,
             **{name: list(getattr(plain, name)) for name in kept},
         )
         extension.libraries = plain.libraries
@@ -151,11 +202,12 @@ setup(
             "transport.data._ucx",
             files("ucx/*.cpp", "transfer/*.cpp"),
             flags=("-isystem", str(UCX / "include")),
-            # No rpath: transport/data/loader.py chooses a UCX and loads it first.
-            library_dirs=[str(UCX / "lib")],
-            libraries=["ucp", "ucs"],
+            # UCX's other libraries come in through this one, whichever UCX it stands for.
+            libraries=[":libucp-pdxfer.so.0"],
+            runtime_library_dirs=[f"$ORIGIN/{BUNDLED_UCX.name}/lib"],
         ),
         *([cuda_module(TOOLKIT)] if TOOLKIT else []),
     ],
     cmdclass={"build_ext": Build},
+    options={"bdist_wheel": {"py_limited_api": "cp312"}} if STABLE_ABI else {},
 )

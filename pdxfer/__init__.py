@@ -37,6 +37,8 @@ from pdxfer.errors import (
 )
 from pdxfer.waiting import Pending, blocking
 
+__version__ = "0.2.0"
+
 # The roles load UCX, of which a process can have only one. A program that wants only the cache or
 # the kernels may have its own, so they are imported on use.
 if TYPE_CHECKING:
@@ -104,5 +106,6 @@ __all__ = [
     "TransferStats",
     "TransportError",
     "Unsupported",
+    "__version__",
     "blocking",
 ]

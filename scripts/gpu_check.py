@@ -26,6 +26,7 @@ ENVIRONMENT = os.environ | {
     "PYTHONPATH": os.pathsep.join(
         [f"{WORK}/lib", f"{WORK}/site", os.getenv("PYTHONPATH", "")]
     ).rstrip(":"),
+    "PATH": os.pathsep.join([*os.get_exec_path(), f"{WORK}/site/bin"]),  # for patchelf
     "PYTHONSAFEPATH": "1",
     "PYTHONUNBUFFERED": "1",
     "PYTHONFAULTHANDLER": "1",
@@ -68,7 +69,7 @@ def describe_machine(rehearse: bool) -> dict:
 
 def steps(device: str) -> Iterator[Step]:
     """Those that tell the most come first, in case the machine is taken away."""
-    setup = [sys.executable, "setup.py", "--quiet", "egg_info", "--egg-base", WORK / "lib"]
+    setup = [sys.executable, "setup.py", "--quiet"]
     yield Step("build", [*setup, "build", "--build-base", WORK, "--build-lib", WORK / "lib"], 300)
     pdxfer = [sys.executable, "-c", "from pdxfer.cli import main; main()"]
     yield Step("doctor", [*pdxfer, "doctor"], 90)

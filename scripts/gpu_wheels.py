@@ -7,7 +7,6 @@ import sys
 import tarfile
 import tempfile
 import tomllib
-import zipfile
 from pathlib import Path
 
 WHEELS = Path("build/gpu-wheels")
@@ -24,12 +23,12 @@ platforms = ["manylinux2014_x86_64", *(f"manylinux_2_{glibc}_x86_64" for glibc i
 shutil.rmtree(WHEELS, ignore_errors=True)
 WHEELS.mkdir(parents=True)
 with tempfile.TemporaryDirectory() as scratch:
-    download = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:"]
-    download += ["--dest", scratch, "--python-version", sys.argv[1]]
-    subprocess.run([*download, *(f"--platform={name}" for name in platforms), *needed], check=True)
-    for wheel in Path(scratch).glob("*.whl"):
-        if not wheel.name.startswith("numpy-"):  # It would hide the one that torch came with.
-            zipfile.ZipFile(wheel).extractall(f"{scratch}/site")
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile"]
+    install += ["--no-warn-conflicts", "--only-binary=:all:"]
+    install += ["--target", f"{scratch}/site", "--python-version", sys.argv[1]]
+    subprocess.run([*install, *(f"--platform={name}" for name in platforms), *needed], check=True)
+    for folder in Path(scratch).glob("site/numpy*"):  # It would hide the one that torch came with.
+        shutil.rmtree(folder)
     # One archive is far smaller than the wheels, which compress each file alone.
     with tarfile.open(packed := WHEELS / "site.tar.xz", "w:xz", preset=1) as archive:
         archive.add(f"{scratch}/site", "site")

@@ -10,7 +10,6 @@
 #include <cstring>
 #include <span>
 #include <stdexcept>
-#include <string>
 #include <system_error>
 
 namespace pdxfer {
@@ -19,9 +18,15 @@ namespace pdxfer {
 // of relocations says which slot has which name. Other libraries have slots of their own.
 class Imports {
  public:
-  explicit Imports(const char* library) : handle_(dlopen(library, RTLD_LAZY | RTLD_NOLOAD)) {
-    if (!handle_ || dlinfo(handle_, RTLD_DI_LINKMAP, &map_)) {
-      throw std::runtime_error(std::string(library) + " is not loaded");
+  // The library is the one that defines `function`. A name would not do, since the bundled UCX has
+  // names of its own, and the usual ones may belong to another UCX in the process.
+  template <class Function>
+  explicit Imports(Function* function) {
+    Dl_info library;
+    if (!dladdr(reinterpret_cast<void*>(function), &library) ||
+        !(handle_ = dlopen(library.dli_fname, RTLD_LAZY | RTLD_NOLOAD)) ||
+        dlinfo(handle_, RTLD_DI_LINKMAP, &map_)) {
+      throw std::runtime_error("UCX's libraries are not loaded");
     }
   }
 
@@ -64,7 +69,7 @@ class Imports {
     return reinterpret_cast<T*>(address);
   }
 
-  void* const handle_;
+  void* handle_ = nullptr;
   link_map* map_ = nullptr;
 };
 

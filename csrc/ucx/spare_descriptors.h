@@ -4,6 +4,7 @@
 
 #include <sys/eventfd.h>
 #include <sys/socket.h>
+#include <ucp/api/ucp.h>
 #include <unistd.h>
 
 #include <array>
@@ -20,7 +21,8 @@ class SpareDescriptors {
  public:
   SpareDescriptors() {
     static std::once_flag replaced;
-    std::call_once(replaced, [] { Imports("libucs.so.0").redirect("socket", open_socket, libc_); });
+    std::call_once(replaced,
+                   [] { Imports(ucs_status_string).redirect("socket", open_socket, libc_); });
     ++users_;
     refill();
   }

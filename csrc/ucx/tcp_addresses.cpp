@@ -3,6 +3,7 @@
 #include <netdb.h>
 #include <netinet/in.h>
 #include <ucs/type/status.h>
+#include <uct/api/uct.h>
 
 #include <mutex>
 
@@ -51,7 +52,7 @@ int is_best_route(int interface, const sockaddr* peer) {
 
 // TCP is the only transport in libuct that asks. The RDMA transports are in a library of their own.
 void replace_functions() {
-  const Imports transports("libuct.so.0");
+  const Imports transports(uct_query_components);
   transports.redirect("ucs_netif_get_addr", get_address, ucx_get_address);
   transports.redirect("ucs_netif_is_active", is_active, ucx_is_active);
   transports.redirect("ucs_netlink_route_exists", route_exists, ucx_route_exists);

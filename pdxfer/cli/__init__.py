@@ -6,6 +6,7 @@ import sys
 import typer
 from rich.console import Console
 
+from pdxfer import __version__
 from pdxfer.cli import demo, doctor, keygen, proxy
 from pdxfer.cli.bench import bench_app
 from pdxfer.cli.cache import cache_app
@@ -21,9 +22,18 @@ app.add_typer(bench_app, name="bench")
 app.add_typer(cache_app, name="cache")
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"pdxfer {__version__}")
+        raise typer.Exit
+
+
 @app.callback()
 def _options(
     verbose: bool = typer.Option(False, "--verbose", "-v", help="Log what pdxfer does."),
+    version: bool = typer.Option(
+        False, "--version", callback=_print_version, is_eager=True, help="Print the version."
+    ),
 ) -> None:
     """Move LLM KV caches from prefill to decode."""
     set_up_logging(logging.INFO if verbose else logging.WARNING)

@@ -1,6 +1,5 @@
 """Looks at this machine, tries each lane on it, and says how to get what is missing."""
 
-import importlib.metadata
 import importlib.util
 import platform
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from pdxfer import __version__
 from pdxfer._native import simd_levels
 from pdxfer.cache.memory.gpu.cards import cards_of_gpu, is_efa
 from pdxfer.cache.memory.gpu.self_test import kernel_fault
@@ -26,7 +26,7 @@ def survey() -> Report:
     ports = rdma_ports()
     gpus = _gpus([port.name for port in ports if port.active and not is_efa(port.name)])
     report = Report(
-        pdxfer=importlib.metadata.version("pdxfer"),
+        pdxfer=__version__,
         python=platform.python_version(),
         torch=torch.__version__,
         simd=simd_levels()[0],
@@ -127,10 +127,7 @@ def _try(trial: LaneTrial, prefill: Child, decode: Child) -> LaneTrial:
 
 def _ucx_advice(report: Report) -> Iterator[str]:
     if report.ucx_fault:
-        yield (
-            "Transfers need a working UCX. For the one that pip installs, run `pip install "
-            "--force-reinstall libucx-cu13` and set PDXFER_UCX=wheel."
-        )
+        yield "Transfers need a working UCX. For the one inside pdxfer, set PDXFER_UCX=wheel."
     if report.probe_fault:
         yield (
             "Install pdxfer again with this Python. If the probe still fails, report it with "

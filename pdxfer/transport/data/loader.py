@@ -1,11 +1,14 @@
 """Chooses which UCX to run on, and loads it.
 
-The libucx wheel has no verbs, so a system UCX that has them comes first.
+The UCX that is bundled with pdxfer has no verbs, so a system UCX that has them comes first.
+
+The bundled libraries have names of their own, so that nothing else in the process takes them for
+its UCX. `_ucx` links against those names. To run it on another UCX, we first load a forwarder: an
+empty library that has the bundled name and depends on the usual one. setup.py builds both.
 """
 
 import ctypes
 import functools
-import importlib.util
 import logging
 import os
 import re
@@ -23,8 +26,12 @@ log = logging.getLogger(__name__)
 
 OLDEST = (1, 16)
 _LIBRARIES = ("libucs.so.0", "libuct.so.0", "libucp.so.0")
+_BUNDLE = Path(__file__).with_name("bundled_ucx")
 # Read once, as UCX loads. Left alone, it takes over SIGHUP and the handling of crashes.
 _LOAD_SETTINGS = {"UCX_DEBUG_SIGNO": "0", "UCX_ERROR_SIGNALS": "", "UCX_HANDLE_ERRORS": "none"}
+# UCX learns of unmapped memory by patching libc, which would undo the patches of another UCX in the
+# process. Only a cache of registrations needs them, and the bundled UCX never has one.
+_BUNDLED_SETTINGS = {"UCX_MEM_EVENTS": "no"}
 
 
 @dataclass(frozen=True)
@@ -39,13 +46,14 @@ class Library:
 
 @functools.cache
 def load() -> Library:
-    """Loads UCX for `_ucx`. One process has one UCX, so one that is loaded already stays."""
+    """Loads UCX for `_ucx`. One that the process has under the usual names already is used."""
     library = _already_loaded() or _choose()
-    added = {name: value for name, value in _LOAD_SETTINGS.items() if name not in os.environ}
+    settings = _LOAD_SETTINGS | (_BUNDLED_SETTINGS if library.origin == "wheel" else {})
+    added = {name: value for name, value in settings.items() if name not in os.environ}
     os.environ.update(added)
     try:
-        for name in _LIBRARIES:
-            ctypes.CDLL(str(library.folder / name))
+        for file in _files_to_load(library):
+            ctypes.CDLL(str(file))
     except OSError as error:
         raise TransportError(f"UCX in {library.folder} does not load: {error}") from error
     finally:
@@ -53,6 +61,13 @@ def load() -> Library:
             del os.environ[name]
     log.info("Using the %s UCX in %s.", library.origin, library.folder)
     return library
+
+
+def _files_to_load(library: Library) -> list[Path]:
+    if library.origin == "wheel":
+        return [library.folder / "libucp-pdxfer.so.0"]
+    names = () if library.origin == "already loaded" else _LIBRARIES
+    return [*(library.folder / name for name in names), _BUNDLE / "forwarder.so"]
 
 
 def _already_loaded() -> Library | None:
@@ -79,10 +94,7 @@ def _choose() -> Library:
             log.warning(
                 "Passing over the UCX in %s: it is %s.%s, before %s.%s.", folder, *version, *OLDEST
             )
-    wheel = importlib.util.find_spec("libucx")
-    if not wheel or not wheel.origin:
-        raise TransportError("No UCX was found. Run: pip install libucx-cu13")
-    return Library(Path(wheel.origin).parent / "lib", "wheel")
+    return Library(_BUNDLE / "lib", "wheel")
 
 
 def _system_folders() -> Iterator[Path]:

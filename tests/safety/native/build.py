@@ -75,6 +75,7 @@ def environment(sanitizer):
         "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0",
         "UBSAN_OPTIONS": "print_stacktrace=1",
         "TSAN_OPTIONS": f"halt_on_error=1:suppressions={suppressions}",
+        "PDXFER_UCX": str(UCX),  # the one that the modules were linked against
         # UCX's hook on madvise runs after a thread has left TSan, which also cannot follow OpenMP.
         "UCX_MEM_EVENTS": "no",
         "OMP_NUM_THREADS": "1",
