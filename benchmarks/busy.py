@@ -14,15 +14,14 @@ import time
 from collections import defaultdict
 
 import numpy as np
+from pair import BLOCKS, GQA
 
 import pdxfer
 
-GQA = pdxfer.KVSpec("bench", layers=32, kv_heads=8, head_dim=128)
-BLOCKS = 520
-CASES = [
-    ("idle", "idle"),
-    *(("polls", "idle"), ("idle", "polls"), ("polls", "polls")),
-    *(("thread", "idle"), ("idle", "thread"), ("thread", "thread")),
+BUSY = {"polls": "The busy loop polls", "thread": "A busy thread never polls"}
+# What prefill does, and what decode does.
+CASES = [("idle", "idle")] + [
+    case for busy in BUSY for case in ((busy, "idle"), ("idle", busy), (busy, busy))
 ]
 
 
@@ -105,18 +104,18 @@ async def main(rounds: int, requests: int) -> None:
                 ]
             times[here, there] += list(np.subtract(pipe.recv(), began) * 1000)
     pipe.send(None)
-    idle = np.median(times["idle", "idle"])
-    print("One block of 32 layers (2 MiB), from send() until decode has it:")
-    for (here, there), taken in times.items():
-        median, slow = np.percentile(taken, [50, 90])
-        print(
-            f"  prefill {here:6} decode {there:6} median {median:5.2f} ms, {median / idle:5.2f} "
-            f"times idle; 90th percentile {slow:.2f} ms"
-        )
+    cells = {
+        case: "{:.2f}, {:.1f}".format(*np.percentile(taken, [50, 90]))
+        for case, taken in times.items()
+    }
+    print("\n| Median ms, and the 90th percentile | On prefill | On decode | On both |")
+    print(f"|---|---:|---:|---:|\n| An idle caller awaits | | | {cells['idle', 'idle']} |")
+    for busy, label in BUSY.items():
+        print(f"| {label} | {cells[busy, 'idle']} | {cells['idle', busy]} | {cells[busy, busy]} |")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--requests", type=int, default=100, help="of each case, in a round")
     asyncio.run(main(**vars(parser.parse_args())))

@@ -42,6 +42,7 @@ def main() -> None:
 
         results = asyncio.run(measure_all(arguments))
     if arguments.json:
+        arguments.json.parent.mkdir(parents=True, exist_ok=True)
         arguments.json.write_text(json.dumps(results))
     print_tables(results)
     if arguments.chart:

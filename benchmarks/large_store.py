@@ -64,8 +64,8 @@ def measure(stores: dict[str, tuple[str, int]], rank: int, ranks: int) -> dict:
 
     for name, (url, _) in stores.items():
         before = psutil.Process().memory_info().rss
-        users[name] = timed(name, "open, ms", Rank, url, rank, ranks)
-        figures["memory to open, MiB", name] = [
+        users[name] = timed(name, "Open, ms", Rank, url, rank, ranks)
+        figures["Memory to open, MiB", name] = [
             (psutil.Process().memory_info().rss - before) / 2**20
         ]
     for turn in range(TURNS):
@@ -73,10 +73,10 @@ def measure(stores: dict[str, tuple[str, int]], rank: int, ranks: int) -> dict:
             user, new = users[name], keys_of(batches + turn)
             # From all over the newest quarter, so that it has not been evicted yet.
             old = keys_of(batches + turn - 1 - turn * 7919 % max(batches // 4, 1))
-            timed(name, "look up 128 misses, ms", user.storage.exists, user.form, new)
-            if timed(name, "look up 128 hits, ms", user.storage.count, user.form, old) != BATCH:
-                figures["look up 128 hits, ms", name].pop()  # Faster processes have evicted them.
-            timed(name, "save and evict 128 pages, ms", user.save, new)
+            timed(name, "Look up 128 misses, ms", user.storage.exists, user.form, new)
+            if timed(name, "Look up 128 hits, ms", user.storage.count, user.form, old) != BATCH:
+                figures["Look up 128 hits, ms", name].pop()  # Faster processes have evicted them.
+            timed(name, "Save and evict 128 pages, ms", user.save, new)
     return figures
 
 
@@ -98,10 +98,11 @@ def main(folder: Path = Path("build"), pages: int = 2_000_000, processes: int = 
         for url, batches in stores.values():
             on_all(fill, url, batches)
         by_process = on_all(measure, stores)
-    print(f"{'medians':30}", *(f"{n * processes * BATCH:>12,} pages" for n in sizes.values()))
+    headings = " | ".join(f"{batches * processes * BATCH:,} pages" for batches in sizes.values())
+    print(f"| Median, in a store of | {headings} |\n|---|---:|---:|")
     for step in dict.fromkeys(step for step, _ in by_process[0]):
         columns = ([x for figures in by_process for x in figures[step, name]] for name in sizes)
-        print(f"{step:30}", *(f"{statistics.median(column):18.2f}" for column in columns))
+        print(f"| {step} | {' | '.join(f'{statistics.median(each):.2f}' for each in columns)} |")
 
 
 if __name__ == "__main__":

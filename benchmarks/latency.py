@@ -5,13 +5,13 @@ import asyncio
 import time
 
 import numpy as np
-from pair import Pair, Sent, pair
+from pair import BLOCKS, GQA, Pair, Sent, pair
 
-import pdxfer
-
-GQA = pdxfer.KVSpec("bench", layers=32, kv_heads=8, head_dim=128)
-BLOCKS = 520
 LARGE = np.random.default_rng(0).permutation(BLOCKS)[:256]
+
+
+def row(what: str, measured: str) -> None:
+    print(f"| {what} | {measured} |", flush=True)
 
 
 async def one_block_each(two: Pair, requests: int) -> list[Sent]:
@@ -21,18 +21,18 @@ async def one_block_each(two: Pair, requests: int) -> list[Sent]:
 async def idle(two: Pair) -> None:
     before = two.cpu_seconds()
     await asyncio.sleep(5)
-    print(f"Idle pair: {(two.cpu_seconds() - before) / 5:.1%} of a core")
+    row("An idle pair", f"{(two.cpu_seconds() - before) / 5:.1%} of a core")
 
 
 async def one_at_a_time(two: Pair, style: str) -> None:
     times = two.until_done((await one_block_each(two, 2200))[200:])
-    print(f"One block of 32 layers (2 MiB), with {style}: median {np.median(times):.2f} ms")
+    row(f"One block, from `send()` to `done()`, with `{style}`", f"{np.median(times):.2f} ms")
 
 
 async def rate(two: Pair, at_a_time: int) -> None:
     start = time.monotonic()
     await asyncio.gather(*(one_block_each(two, 6400 // at_a_time) for _ in range(at_a_time)))
-    print(f"  {at_a_time} at a time: {6400 / (time.monotonic() - start):,.0f} a second")
+    row(f"The same, {at_a_time} at a time", f"{6400 / (time.monotonic() - start):,.0f} a second")
 
 
 async def beside_large_requests(two: Pair) -> None:
@@ -40,7 +40,8 @@ async def beside_large_requests(two: Pair) -> None:
     while not small.done():
         await two.send(LARGE)
     median, worst = np.percentile(two.until_done(small.result()), [50, 99])
-    print(f"  beside 512 MiB requests: median {median:.2f} ms, 99th percentile {worst:.2f} ms")
+    measured = f"{median:.1f} ms, and {worst:.1f} ms at the 99th percentile"
+    row("The same, beside a stream of 512 MiB requests", measured)
 
 
 async def after_the_last_layer(two: Pair) -> None:
@@ -48,8 +49,8 @@ async def after_the_last_layer(two: Pair) -> None:
     pace = 2 * whole / 1000 / GQA.layers
     paced = [await two.send(LARGE, pace) for _ in range(15)]
     tail = np.median(two.until_done(paced, since="last_layer"))
-    print(f"Wait after the last layer, at half the link's pace: {tail:.2f} ms")
-    print(f"  which is {tail / whole:.3f} of the {whole:.1f} ms that the whole request takes")
+    measured = f"{tail:.2f} ms, or {tail / whole:.3f} of sending it all at once"
+    row("The wait after the last layer of 512 MiB, with layers at half the link's pace", measured)
 
 
 async def layer_calls(two: Pair, compute_seconds: float, requests: int) -> None:
@@ -68,13 +69,13 @@ async def layer_calls(two: Pair, compute_seconds: float, requests: int) -> None:
             await asyncio.sleep(0.005)  # for the grant, since nothing moves without one
             costs += [microseconds(out.layer, layer) for layer in pool.layers]
     counter = [microseconds(getattr, pool, "free_blocks") for _ in costs]
-    print(
-        f"out.layer(), {compute_seconds * 1000:g} ms apart: median {np.median(costs):.1f} "
-        f"microseconds, and {np.median(counter):.1f} to read pool.free_blocks"
-    )
+    apart = f"{compute_seconds * 1000:g} ms apart" if compute_seconds else "back to back"
+    measured = f"{np.median(costs):.1f} µs, and {np.median(counter):.1f} µs to read a counter"
+    row(f"`out.layer()`, with calls {apart}", measured)
 
 
 async def main(device: str) -> None:
+    print("| What | Median |\n|---|---|")
     async with pair(GQA, BLOCKS, expects=True, device=device) as two:
         await one_at_a_time(two, "expect()")
     async with pair(GQA, BLOCKS, device=device) as two:

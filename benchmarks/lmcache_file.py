@@ -81,10 +81,13 @@ def main(package: Path, folder: Path = Path("build"), operations: int = 4, runs:
         ]
 
     workload = Workload(operations, tokens=1024, layers=64, runs=runs)
-    for speed in measure_folder(workload, str(folder.absolute()), lambda _: None, peers):
-        print(f"{speed.step}, {speed.page_bytes >> 10} KiB pages: {speed.gb_per_s:.2f} GB/s")
-        for name, ratio in speed.ratios.items():
-            print(f"    {ratio:.2f}x {name} ({speed.baselines[name]:.2f})", flush=True)
+    speeds = list(measure_folder(workload, str(folder.absolute()), lambda _: None, peers))
+    print(f"| Step | Page | GB/s | {' | '.join(f'To {name}' for name in speeds[0].ratios)} |")
+    print(f"|---|{'---:|' * (2 + len(speeds[0].ratios))}")
+    for speed in sorted(speeds, key=lambda speed: speed.step != "save"):
+        page = f"{speed.page_bytes >> 10:,} KiB"
+        ratios = " | ".join(f"{ratio:.2f}x" for ratio in speed.ratios.values())
+        print(f"| {speed.step.capitalize()} | {page} | {speed.gb_per_s:.2f} | {ratios} |")
 
 
 if __name__ == "__main__":

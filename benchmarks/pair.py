@@ -16,6 +16,8 @@ import psutil
 
 import pdxfer
 
+GQA = pdxfer.KVSpec("bench", layers=32, kv_heads=8, head_dim=128)
+BLOCKS = 520  # Two requests of 512 MiB fit, with a few small ones.
 # How many one-block requests a decode that knows their ids is ready for.
 EXPECTED_AHEAD = 4
 

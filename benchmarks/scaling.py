@@ -15,7 +15,7 @@ import pdxfer
 
 # Blocks this small leave the bookkeeping to be measured.
 TINY = pdxfer.KVSpec("bench", layers=4, kv_heads=1, head_dim=32, block_size=1)
-SECONDS = 10
+SECONDS = 5
 # What grows, its size at first, whose memory counts, and the other settings.
 CASES = {
     "Blocks in a request": ("blocks", 100_000, "requests", {"pool": 1_000_000}),

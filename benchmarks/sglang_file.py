@@ -44,7 +44,7 @@ def sglang_run(bench: Bench, pages, folder: Path) -> None:
     shutil.rmtree(folder)
 
 
-def main(folder: Path = Path("build"), operations: int = 16, runs: int = 3) -> None:
+def main(folder: Path = Path("build"), operations: int = 4, runs: int = 3) -> None:
     bench = Bench(Workload(operations, tokens=1024, layers=64, runs=runs))
     with (
         tempfile.TemporaryDirectory(dir=folder) as root,

@@ -1,11 +1,17 @@
-.PHONY: bench
+# Transfers beside their peers. docs/performance.md has the figures.
+.PHONY: bench bench-latency bench-scaling
 
-# The peers need libibverbs1, librdmacm1, libnuma1 and libcurl4 to load.
+# The peers need libibverbs1, librdmacm1, libnuma1 and libcurl4 to load. ISOLATED is in engines.mk.
+# Only a whole run, with no ARGS, replaces the chart.
 bench: build
 	$(PIP) matplotlib
 	$(PIP) --no-deps nixl-cu12==1.5.1 mooncake-transfer-engine-non-cuda
-	unshare --map-root-user --net sh -c 'ip link set lo up && \
-		$(BIN)/python benchmarks/compare.py --chart docs/throughput.svg $(ARGS)'
+	$(ISOLATED) $(BIN)/python benchmarks/compare.py \
+		$(or $(ARGS),--chart docs/throughput.svg --json build/bench.json)
+
+bench-latency: build
 	$(BIN)/python benchmarks/latency.py
 	$(BIN)/python benchmarks/busy.py
+
+bench-scaling: build
 	$(BIN)/python benchmarks/scaling.py

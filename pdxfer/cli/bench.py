@@ -18,6 +18,8 @@ from pdxfer.cli import flags
 from pdxfer.errors import InvalidArgument
 
 if TYPE_CHECKING:
+    from pdxfer.cli.measure.cache import Lookup, Speed
+    from pdxfer.cli.measure.cache_folder import FolderSpeed
     from pdxfer.cli.measure.driver import Result
     from pdxfer.transport.options import RoleOptions
 
@@ -28,7 +30,17 @@ _WORKLOADS_HELP = (
     "vllm-shard, vllm-mla, tp4-to-1, nhd-to-hnd, 16-to-64, hybrid, hybrid-16 and hybrid-tp4-to-2. "
     "May be repeated."
 )
-_OF_PREFILL = ("workload", "runs", "layers", "transport", "lane", "wrapped", "checksums", "as_json")
+# Between two hosts, the side that connects chooses these for both.
+_PREFILLS_FLAGS = [
+    "workload",
+    "runs",
+    "layers",
+    "transport",
+    "lane",
+    "wrapped",
+    "checksums",
+    "as_json",
+]
 
 
 @bench_app.callback(invoke_without_command=True)
@@ -65,7 +77,7 @@ def transfer(
     if listen and connect:
         raise InvalidArgument(f"--listen is {listen} and --connect is {connect}. Give one of them.")
     if listen:
-        _refuse_given(context, _OF_PREFILL, "with --listen. Give it to the side that connects.")
+        _refuse_given(context, _PREFILLS_FLAGS, "with --listen. Give it to the side that connects.")
     for name in workload or ():
         if name not in WORKLOADS:
             raise InvalidArgument(f"--workload is {name!r}, not one of {', '.join(WORKLOADS)}.")
@@ -102,7 +114,7 @@ def transfer(
     if as_json:
         print(json.dumps([dataclasses.asdict(result) for result in results], indent=2))
     else:
-        Console().print(_table(results, runs))
+        Console().print(_transfers_table(results, runs))
 
 
 @bench_app.command()
@@ -133,22 +145,11 @@ def cache(
         }
         return print(json.dumps(report, indent=2))
     caption = f"{workload.nbytes / 2**30:.2f} GiB, medians of {runs} runs. Every byte was checked."
-    table = Table("step", "host layout", "GB/s", "beside (GB/s)", caption=caption)
-    for speed in speeds:
-        beside = [
-            f"{x:.2f}x {name} ({speed.baselines[name]:.2f})" for name, x in speed.ratios.items()
-        ]
-        table.add_row(speed.step, speed.layout, f"{speed.gb_per_s:.2f}", "\n".join(beside))
-    times = Table("tokens", "page size", "cached pages", "lookup ms")
-    for lookup in lookups:
-        counts = (lookup.tokens, lookup.page_size, lookup.cached_pages)
-        times.add_row(*(f"{count:,}" for count in counts), f"{lookup.milliseconds:.2f}")
-    caption = "16-token pages, default options, and a store that is at its cap."
-    full = Table("step", "page", "GB/s", "beside (GB/s)", caption=caption)
-    for row in in_folder:
-        dd = f"{row.ratios['dd']:.2f}x dd ({row.baselines['dd']:.2f})"
-        full.add_row(row.step, f"{row.page_bytes >> 10:,} KiB", f"{row.gb_per_s:.2f}", dd)
-    Console().print(table, *([full] if in_folder else []), times)
+    console = Console()
+    console.print(_speeds_table(speeds, caption))
+    if in_folder:
+        console.print(_folder_table(in_folder))
+    console.print(_lookups_table(lookups))
 
 
 def _refuse_given(context: typer.Context, names: Collection[str], why: str) -> None:
@@ -163,7 +164,7 @@ def _announce(address: str) -> None:
     print(f"Listening on {address}. Run `pdxfer bench --connect` elsewhere.", flush=True)
 
 
-def _table(results: "list[Result]", runs: int) -> Table:
+def _transfers_table(results: "list[Result]", runs: int) -> Table:
     caption = f"Medians of {runs} runs, negotiation included. Every byte was checked."
     table = Table("workload", "fragment", "lane", caption=caption)
     for heading in ("MiB", "ms", "GB/s", "CPU s/GB\nprefill, decode"):
@@ -175,4 +176,34 @@ def _table(results: "list[Result]", runs: int) -> Table:
             f"{result.gb_per_s:.2f}",
             f"{result.prefill_cpu_s_per_gb:.3f}, {result.decode_cpu_s_per_gb:.3f}",
         )
+    return table
+
+
+def _speeds_table(speeds: "list[Speed]", caption: str) -> Table:
+    table = Table("step", "host layout", "GB/s", "beside (GB/s)", caption=caption)
+    for row in speeds:
+        table.add_row(row.step, row.layout, f"{row.gb_per_s:.2f}", _beside(row))
+    return table
+
+
+def _folder_table(speeds: "list[FolderSpeed]") -> Table:
+    caption = "16-token pages, default options, and a store that is at its cap."
+    table = Table("step", "page", "GB/s", "beside (GB/s)", caption=caption)
+    for row in speeds:
+        page = f"{row.page_bytes >> 10:,} KiB"
+        table.add_row(row.step, page, f"{row.gb_per_s:.2f}", _beside(row))
+    return table
+
+
+def _beside(row: "Speed | FolderSpeed") -> str:
+    return "\n".join(
+        f"{x:.2f}x {name} ({row.baselines[name]:.2f})" for name, x in row.ratios.items()
+    )
+
+
+def _lookups_table(lookups: "list[Lookup]") -> Table:
+    table = Table("tokens", "page size", "cached pages", "lookup ms")
+    for row in lookups:
+        counts = (row.tokens, row.page_size, row.cached_pages)
+        table.add_row(*(f"{count:,}" for count in counts), f"{row.milliseconds:.2f}")
     return table

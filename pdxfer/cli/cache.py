@@ -49,9 +49,8 @@ def verify(
             if wrong:
                 damaged += 1
                 print(f"{name!r}: {wrong}")
-    print(
-        f"{checked:,} checked, {damaged:,} damaged{' and removed' if remove and damaged else ''}."
-    )
+    removed = " and removed" if remove and damaged else ""
+    print(f"{checked:,} checked, {damaged:,} damaged{removed}.")
     raise typer.Exit(1 if damaged else 0)
 
 
@@ -69,7 +68,6 @@ def replay(
         list[int] | None,
         typer.Option(min=1, help="A size of cache. Repeat it. Default: six, up to the trace's."),
     ] = None,
-    page_tokens: Annotated[int, typer.Option(min=1, help="Tokens in a page of the trace.")] = 512,
     as_json: flags.Json = False,
 ) -> None:
     """Show the hit rate that a trace would get, by the cache's size."""
@@ -84,15 +82,15 @@ def replay(
             "optimum": most_hits(requests, used),
         }
         rates = {policy: count / asked for policy, count in hits.items()}
-        rows.append({"pages": size, "tokens": size * page_tokens, **rates})
+        rows.append({"pages": size, **rates})
     if as_json:
         return print(json.dumps(rows, indent=2))
     caption = f"{len(requests):,} requests, {asked:,} pages, {distinct:,} distinct"
-    table = Table("pages", "tokens", *_POLICY_COLORS, caption=caption)
+    table = Table("pages", *_POLICY_COLORS, caption=caption)
     chart, top = Table.grid(padding=(0, 1)), rows[-1]["optimum"] or 1
     for row in rows:
         size_text = f"{row['pages']:,}"
-        table.add_row(size_text, f"{row['tokens']:,}", *(f"{row[p]:.3f}" for p in _POLICY_COLORS))
+        table.add_row(size_text, *(f"{row[p]:.3f}" for p in _POLICY_COLORS))
         for policy, color in _POLICY_COLORS.items():
             bar = Bar(top, 0, row[policy], width=48, color=color)
             chart.add_row(size_text, policy, bar, f"{row[policy]:.1%}")

@@ -97,6 +97,7 @@ def next_to_speak(*children: Child) -> Child:
 
 
 def collect_less() -> None:
+    """Makes a command start and end sooner, by sparing it most garbage collections."""
     gc.set_threshold(_COLLECT_AFTER)
     atexit.register(gc.freeze)
 

@@ -16,9 +16,8 @@ def keygen(
     ] = None,
 ) -> None:
     """Make a key for prefill and decode to share."""
-    from pdxfer.transport.control.auth import (
-        generate_key,  # loads UCX, which other commands do without
-    )
+    # This loads UCX, which other commands do without.
+    from pdxfer.transport.control.auth import generate_key
 
     if file is None:
         return print(generate_key())

@@ -39,7 +39,7 @@ def test_one_side_listens_and_the_other_connects(tmp_path):
             table = subprocess.check_output([*BENCH, *SMALL, *key, *flags], text=True)
         finally:
             listener.kill()
-    assert "token" in table and "packed" in table and "GB/s" in table
+    assert "token" in table and "GB/s" in table and "mapped" not in table
 
 
 async def test_one_wrong_byte_fails_it(monkeypatch):

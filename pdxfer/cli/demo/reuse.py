@@ -22,11 +22,11 @@ async def open_cache(
     # The prompts are far shorter than the usual threshold.
     try:
         cache = TieredCache(
-            pool, None, settings.storage, prefetch_threshold=0, shared=settings.name
+            pool, storage=settings.storage, prefetch_threshold=0, shared=settings.name
         )
     except (OutOfMemory, Unsupported) as error:
         log.warning("%s Each role gets a host pool of its own.", error)
-        cache = TieredCache(pool, None, settings.storage, prefetch_threshold=0)
+        cache = TieredCache(pool, storage=settings.storage, prefetch_threshold=0)
     async with cache:
         yield cache
 

@@ -86,6 +86,7 @@ class Bench:
         self.blocks = random.permutation(workload.pages).reshape(workload.operations, -1)
         self.prompts = random.integers(100_000, size=(workload.operations, workload.tokens))
         self._digest = self._checksum()
+        # The times of each step and host layout, by baseline. The cache's own are under "".
         self._seconds: dict[tuple[str, str, str], list[float]] = defaultdict(list)
 
     @contextlib.contextmanager
@@ -102,7 +103,8 @@ class Bench:
 
     def cache(self, layout: str, storage: str | None = None) -> TieredCache:
         return TieredCache(
-            *(self.pool, None, storage),
+            self.pool,
+            storage=storage,
             ratio=1,
             layout=layout,
             # A first save then fills only the host pool, and a second only storage.

@@ -85,7 +85,7 @@ def _own_folder(url: str, cap: int) -> FileStorage | None:
 
 
 def _measure(bench: Bench, storage: FileStorage, limits: Sequence[Baseline]) -> None:
-    with TieredCache(bench.pool, None, storage, prefetch_threshold=0, timeout=TIMEOUT) as cache:
+    with TieredCache(bench.pool, storage=storage, prefetch_threshold=0, timeout=TIMEOUT) as cache:
 
         def save_new_prompts() -> None:
             bench.prompts += 1
@@ -93,7 +93,7 @@ def _measure(bench: Bench, storage: FileStorage, limits: Sequence[Baseline]) -> 
             if not cache.flush().result():
                 raise StorageError("Storage did not take every page. Is the disk full?")
 
-        save_new_prompts()
+        save_new_prompts()  # This fills the store, so that each timed save must evict.
         for _ in range(bench.workload.runs):
             for limit in limits:
                 with bench.timed("save", "", limit.name):

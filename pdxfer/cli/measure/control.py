@@ -15,6 +15,8 @@ PATIENCE_SECONDS = 120
 
 
 class Control:
+    """One end of it: a `kind` of zmq.REQ dials `address`, and zmq.REP listens there."""
+
     def __init__(self, kind: int, address: Address, key: SharedKey | None) -> None:
         self.address = address
         self._context = zmq.asyncio.Context()

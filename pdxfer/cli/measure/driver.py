@@ -81,7 +81,7 @@ async def connected(
 
     The clock runs from `send()` to the end of its block, so it includes the negotiation.
     """
-    options = (options or {}) | {"transport": case.transport, "checksums": case.checksums}
+    options = (options or {}) | case.role_options
     address, run_numbers = Address.parse(sink), itertools.count()
 
     async def run_once() -> Run:

@@ -19,6 +19,8 @@ from pdxfer.transport.options import Options, RoleOptions
 
 
 class Sink:
+    """Obeys the driver: "case" opens the roles, "run" and "check" take turns, and "end" closes."""
+
     def __init__(self, host: str, device: str, options: RoleOptions) -> None:
         self._host, self._device, self._options = host, device, options
         self._decodes: list[Decode] = []
@@ -28,10 +30,9 @@ class Sink:
         if "case" in order:
             await self.close()
             self._case = case = Case.model_validate(order["case"])
-            settings: RoleOptions = {"transport": case.transport, "lane": case.lane}
             listen = str(Address(self._host, 0))
             for pool in case.decode_pools(self._device):
-                self._decodes.append(Decode(pool, listen, **(self._options | settings)))
+                self._decodes.append(Decode(pool, listen, **(self._options | case.role_options)))
             return {"ports": [Address.parse(decode.address).port for decode in self._decodes]}
         pools = [decode.pool for decode in self._decodes]
         if "run" in order and pools:

@@ -15,6 +15,7 @@ from pdxfer.cache.layout.shard import Shard
 from pdxfer.cache.layout.spec import KVSpec, LayerSpec, TableSpec, TensorSpec
 from pdxfer.cache.layout.tables import PLACEHOLDER
 from pdxfer.cache.pool import KVPool
+from pdxfer.transport.options import RoleOptions
 from pdxfer.transport.wire.messages import LaneChoice, Transport
 
 
@@ -36,6 +37,7 @@ class Workload:
         """Different in each run, so that the bytes of the run before cannot pass the check."""
         needed = spec.blocks_for(self.tokens)
         if self.consecutive:
+            # Prefill changes to the other half of its pool in each run, and decode in every second.
             return np.arange(needed) + needed * (run >> side & 1)
         blocks = spec.blocks_for(self.pool_tokens)
         return np.random.default_rng([run, side]).permutation(blocks)[:needed]
@@ -43,6 +45,7 @@ class Workload:
     def block_tables(self, spec: KVSpec, run: int, side: int) -> dict[str, Ids]:
         tables = dict.fromkeys(spec.tables, self.block_ids(spec, run, side))
         if "state" in tables:
+            # Only the state after the last token moves, from one of the pool's two blocks.
             tables["state"] = np.full(spec.blocks_for(self.tokens, "state"), PLACEHOLDER)
             tables["state"][-1] = run >> side & 1
         return tables
@@ -118,6 +121,10 @@ class Case(BaseModel):
     def work(self) -> Workload:
         return WORKLOADS[self.workload]
 
+    @property
+    def role_options(self) -> RoleOptions:
+        return {"transport": self.transport, "lane": self.lane, "checksums": self.checksums}
+
     def prefill_pools(self, device: str) -> list[KVPool]:
         spec, size = self._spec(layout=self.work.prefill_layout), self.work.prefill_tp
         pools = [self._pool(spec, Shard(rank, size), device) for rank in range(size)]
@@ -144,6 +151,7 @@ class Case(BaseModel):
         blocks = self.work.block_counts(spec)
         if not self.wrapped:
             return KVPool(spec, blocks, shard, device)
+        # A pool of one block gives the shapes, and torch allocates the tensors as an engine would.
         small = KVPool(spec, 1, shard, device)
         layers: list[dict[str, torch.Tensor]] = [{} for _ in small.layers]
         for layer, tensors in enumerate(layers):

@@ -82,9 +82,9 @@ def test_a_replay_gives_the_hits_of_the_real_cache(eviction, shared, tmp_path):
 def test_the_command_shows_a_table_and_a_chart(tmp_path):
     path = write_trace(tmp_path / "trace", [[1, 2], [3, 4], [5, 6], [1, 2]])
     rows = json.loads(invoke("cache", "replay", path, "--pages=2", "--pages=6", "--json").stdout)
-    assert [(row["tokens"], row["lru"], row["optimum"]) for row in rows] == [
-        (1024, 0, 0.25),
-        (3072, 0.25, 0.25),
+    assert [(row["pages"], row["lru"], row["optimum"]) for row in rows] == [
+        (2, 0, 0.25),
+        (6, 0.25, 0.25),
     ]
     shown = invoke("cache", "replay", path).stdout
     assert "4 requests" in shown
