@@ -1,7 +1,8 @@
 # ENGINES, ISOLATED and PURELIB are in engines.mk.
 SGLANG := .venv-sglang
 SGLANG_TESTS := tests/engines/sglang_backends
-SGLANG_PYTHON := PYTHONPATH=$(CURDIR)/$(SGLANG_TESTS)/on_cpu $(ISOLATED) $(SGLANG)/bin/python
+SGLANG_PYTHON := PYTHONPATH=$(CURDIR)/$(SGLANG_TESTS)/on_cpu:$(CURDIR)/tests/engines \
+	$(ISOLATED) $(SGLANG)/bin/python
 
 .PHONY: sglang-test sglang-check sglang-wait
 

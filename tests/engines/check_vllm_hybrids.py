@@ -4,14 +4,15 @@ The tests of one model share its servers, and the last one restarts prefill.
 """
 
 import contextlib
+import functools
 import os
-import random
 from types import SimpleNamespace
 
 import pytest
+import serving
 import torch
 import transformers
-from servers import ENVIRONMENT, ROOT, pdxfer_config, proxy, vllm
+from vllm_servers import ENVIRONMENT, ROOT, pdxfer_config, proxy, vllm
 
 pytestmark = pytest.mark.timeout(3600)
 
@@ -67,9 +68,7 @@ NOT_CACHED_BY_VLLM = ("granite",)
 # Its gated delta net has no other dtype.
 DTYPES = {"qwen3.5": "bfloat16"}
 
-
-def prompt(tokens, seed):
-    return random.Random(seed).choices(range(5, 512), k=tokens)
+prompt = functools.partial(serving.prompt, vocabulary=range(5, SHAPE["vocab_size"]))
 
 
 def generate(server, tokens, **fields):

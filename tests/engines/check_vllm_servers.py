@@ -11,8 +11,9 @@ import msgspec
 import pytest
 import requests
 import zmq
-from servers import MODEL, free_port, pdxfer_config, prompt, proxy, router, until, vllm
+from serving import MODEL, free_port, prompt, until
 from vllm.distributed.kv_events import BlockStored, KVEventBatch
+from vllm_servers import pdxfer_config, proxy, router, vllm
 
 pytestmark = pytest.mark.timeout(3600)
 
@@ -65,7 +66,9 @@ def expected(logs, pair):
 @pytest.fixture(scope="module")
 def front(logs, pair):
     with proxy(logs / "proxy", *(server.ready() for server in pair)) as server:
-        yield server.ready()
+        # A server reports its gauges with its steps, and some tests give one of them no request.
+        server.ready().complete([5, 6], max_tokens=1)
+        yield server
 
 
 @pytest.fixture(autouse=True)

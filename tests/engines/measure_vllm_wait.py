@@ -5,7 +5,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from servers import free_port, pdxfer_config, prompt, proxy, vllm
+from serving import free_port, prompt
+from vllm_servers import pdxfer_config, proxy, vllm
 
 TOKENS = 2000
 RUNS = int(sys.argv[1]) if len(sys.argv) > 1 else 5

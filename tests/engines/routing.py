@@ -1,7 +1,9 @@
 """Gives requests to the rig's engines in the ways that routers do."""
 
+import functools
 import random
 
+import serving
 from fake_layers import HEADS, WIDTH
 from rig import BLOCK, LAYERS, run
 from vllm.v1.request import RequestStatus
@@ -11,9 +13,7 @@ DONE, ERROR = RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_ERROR
 LOADING = RequestStatus.WAITING_FOR_REMOTE_KVS
 FOR_DECODE = {"do_remote_decode": True}
 
-
-def prompt(tokens, seed=0):
-    return random.Random(seed).choices(range(1000), k=tokens)
+prompt = functools.partial(serving.prompt, vocabulary=range(1000))
 
 
 def prefilled(prefill, name, tokens, **fields):

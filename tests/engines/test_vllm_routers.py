@@ -7,7 +7,7 @@ import urllib.request
 import pytest
 from rig import run
 from routing import DONE, ERROR, FOR_DECODE, at_once, from_prefill, prefilled, prompt
-from servers import free_port
+from serving import free_port
 
 import pdxfer
 
@@ -18,6 +18,14 @@ def pushed(identity, header):
     """Decode's parameters from vllm-router 0.1.17, once a reply has put it in push mode."""
     kept = {name: identity[name] for name in ("remote_engine_id", "remote_host", "remote_port")}
     return {"do_remote_prefill": True, "remote_request_id": header, **kept}
+
+
+def first_reply(prefill, decode):
+    """Serves the router's first request, for which it calls prefill first."""
+    reply = prefilled(prefill, "cmpl-first-0-0000000a", prompt(20, 1))
+    decode.add("cmpl-first-0-0000000b", prompt(20, 1), reply)
+    run(prefill, decode)
+    return reply
 
 
 @pytest.mark.parametrize("scheduling", ["fcfs", "priority"])
@@ -82,8 +90,8 @@ def test_every_prompt_of_a_list_is_transferred(engine, push):
 
 
 def test_push_mode_names_a_transfer_by_the_routers_header(engine):
-    prefill, decode = engine("producer", tp=2, push=True, lease=0.2), engine("consumer")
-    identity = prefilled(prefill, "cmpl-first-0-0000000a", prompt(20, 1))
+    prefill, decode = engine("producer", tp=2, push=True), engine("consumer")
+    identity = first_reply(prefill, decode)
     assert identity["transfer_mode"] == "push"
     request = decode.add("chatcmpl-second-0000000b", prompt(50), pushed(identity, "second"))
     decode.step()
@@ -93,9 +101,9 @@ def test_push_mode_names_a_transfer_by_the_routers_header(engine):
 
 
 def test_push_mode_waits_only_for_a_request_that_prefill_has(engine):
-    prefill = engine("producer", tp=2, push=True, lease=0.2)
+    prefill = engine("producer", tp=2, push=True)
     decode = engine("consumer", tp=2, timeout=2, prefill_timeout=3600)
-    identity = prefilled(prefill, "cmpl-first-0-0000000a", prompt(20, 1))
+    identity = first_reply(prefill, decode)
     seats, prefill.scheduler.max_num_active_reqs = prefill.scheduler.max_num_active_reqs, 0
     prefill.add("chatcmpl-queued-0000000b", prompt(50), FOR_DECODE)
     queued = decode.add("chatcmpl-queued-0000000c", prompt(50), pushed(identity, "queued"))

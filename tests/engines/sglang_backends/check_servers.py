@@ -4,16 +4,14 @@ import functools
 import uuid
 
 import pytest
+from serving import free_port, prompt, until
 from sglang_servers import (
     THREADS,
     Server,
     body,
-    free_port,
     generate_on_both,
     post_to_both,
-    prompt,
     router,
-    until,
     with_plugin,
 )
 from sglang_support import skip_unless_isolated

@@ -8,7 +8,8 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from sglang_servers import Server, body, generate_on_both, prompt, with_plugin
+from serving import prompt
+from sglang_servers import Server, body, generate_on_both, with_plugin
 
 BACK_ENDS = ("pdxfer", "mooncake_tcp")
 

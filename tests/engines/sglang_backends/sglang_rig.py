@@ -14,6 +14,7 @@ from unittest import mock
 
 import torch
 from cache_support import eventually
+from serving import free_port
 from sglang.srt.disaggregation import utils
 from sglang.srt.disaggregation.base.conn import KVPoll
 from sglang.srt.disaggregation.decode import DecodePreallocQueue
@@ -28,7 +29,6 @@ from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import get_parallel, get_server_args, process_model_config
 from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang_models import LAYERS, WINDOW, Mha
-from sglang_servers import free_port
 from sglang_support import server_args
 
 load_plugins()

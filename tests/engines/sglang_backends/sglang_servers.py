@@ -1,21 +1,13 @@
 """Starts real SGLang servers and SGLang's router on a CPU, and talks to them."""
 
-import contextlib
 import os
 import random
-import signal
-import socket
-import subprocess
-import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import requests
-from prometheus_client.parser import text_string_to_metric_families
+from serving import MODEL, PATIENCE, Process, free_port, until
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PATIENCE = 900
 ENVIRONMENT = {
     "SGLANG_USE_CPU_ENGINE": "1",
     "SGLANG_HOST_IP": "127.0.0.1",
@@ -41,29 +33,7 @@ FLAGS = {
     "skip-server-warmup": True,
     "sleep-on-idle": True,
 }
-PORTS_GIVEN = set()
 THREADS = ThreadPoolExecutor(32)
-
-
-def free_port():
-    """Never the same twice: a server takes its ports long after they were picked."""
-    while True:
-        with socket.create_server(("127.0.0.1", 0)) as server:
-            if (port := server.getsockname()[1]) not in PORTS_GIVEN:
-                PORTS_GIVEN.add(port)
-                return port
-
-
-def until(condition, what):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline, f"still waiting for {what}"
-        time.sleep(0.1)
-
-
-def prompt(tokens, seed):
-    """Token ids of words in random order, whose continuation depends on all of them."""
-    return random.Random(seed).choices(range(1000, 20000), k=tokens)
 
 
 def body(tokens, new_tokens=8, **fields):
@@ -81,41 +51,13 @@ def with_plugin(folder, module):
     return {"PYTHONPATH": os.pathsep.join(map(str, folders))}
 
 
-class Process(contextlib.AbstractContextManager):
-    """`arguments` follow `python`. It starts without waiting."""
+class Front(Process):
+    """What takes SGLang's requests: a server or the router."""
 
     def __init__(self, log, arguments, environment=()):
-        self.port, self.log = free_port(), log
-        self.url = f"http://127.0.0.1:{self.port}"
-        self._command = [sys.executable, *arguments, "--host=127.0.0.1", f"--port={self.port}"]
-        self._environment = os.environ | ENVIRONMENT | dict(environment)
-        self.start()
-
-    def start(self):
-        with self.log.open("a") as log:
-            self._process = subprocess.Popen(
-                self._command, env=self._environment, stdout=log, stderr=log, process_group=0
-            )
-
-    def ready(self, path="/health"):
-        def answers():
-            assert self._process.poll() is None, self.log.read_text()[-6000:]
-            with contextlib.suppress(requests.ConnectionError):
-                return self.get(path).ok
-
-        until(answers, self.log)
-        return self
-
-    def kill(self):
-        if self._process.returncode is None:
-            os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
-
-    def __exit__(self, *_):
-        self.kill()
-
-    def get(self, path):
-        return requests.get(self.url + path, timeout=PATIENCE)
+        port = free_port()
+        arguments = [*arguments, "--host=127.0.0.1", f"--port={port}"]
+        super().__init__(log, port, arguments, ENVIRONMENT | dict(environment))
 
     def post(self, path, fields):
         return requests.post(self.url + path, json=fields, timeout=PATIENCE)
@@ -126,7 +68,9 @@ class Process(contextlib.AbstractContextManager):
         return reply.json()
 
 
-class Server(Process):
+class Server(Front):
+    metric_prefix = "sglang:"
+
     def __init__(self, log, mode=None, backend="pdxfer", model=MODEL, environment=(), **flags):
         self.bootstrap_port = free_port()
         given = FLAGS | {"model-path": model}
@@ -139,14 +83,6 @@ class Server(Process):
         given |= {name.replace("_", "-"): value for name, value in flags.items()}
         options = [f"--{k}" if v is True else f"--{k}={v}" for k, v in given.items() if v]
         super().__init__(log, ["-m", "sglang.launch_server", *options], environment)
-
-    def metric(self, name, **labels):
-        return sum(
-            sample.value
-            for family in text_string_to_metric_families(self.get("/metrics").text)
-            for sample in family.samples
-            if sample.name == f"sglang:{name}" and labels.items() <= sample.labels.items()
-        )
 
     def chunks_computed(self):
         return self.log.read_text().count("Prefill batch")
@@ -164,7 +100,7 @@ def router(log, prefill, decode):
     servers = ["--prefill", prefill.url, str(prefill.bootstrap_port), "--decode", decode.url]
     ports = [f"--prometheus-port={free_port()}", "--prometheus-host=127.0.0.1"]
     program = ["-m", "sglang_router.launch_router", "--pd-disaggregation"]
-    return Process(log, [*program, *servers, *ports]).ready("/readiness")
+    return Front(log, [*program, *servers, *ports]).ready("/readiness")
 
 
 def post_to_both(prefill, decode, fields):

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 from cache_support import eventually
+from serving import free_port
 from sglang.srt.runtime_context import get_context
-from sglang_servers import free_port
 
 LLAMA = {
     "architectures": ["LlamaForCausalLM"],

@@ -13,6 +13,7 @@ import torch
 import zmq
 from cache_support import eventually
 from prometheus_client import REGISTRY
+from serving import free_port
 from sglang.srt.disaggregation import utils
 from sglang.srt.disaggregation.base.conn import KVPoll, StateType
 from sglang.srt.disaggregation.common.conn import KVTransferError
@@ -20,7 +21,6 @@ from sglang.srt.disaggregation.decode import DecodeRequest, DecodeTransferQueue
 from sglang.srt.lora.lora_registry import LoRARef
 from sglang_models import DeepSeekV4, Gdn, Indexed, Mamba2, Mha, Mla, PooledIndex, Windowed
 from sglang_rig import Server, cause, finish, meet, reach, request, transfer
-from sglang_servers import free_port
 from sglang_support import model_folder, server_args, skip_unless_isolated
 
 import pdxfer

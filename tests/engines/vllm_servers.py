@@ -1,21 +1,13 @@
 """Starts real vLLM servers, proxies and routers on loopback, and talks to them."""
 
-import contextlib
 import json
 import os
-import random
-import signal
-import socket
-import subprocess
-import sys
 import time
 from pathlib import Path
 
 import requests
-from prometheus_client.parser import text_string_to_metric_families
+from serving import MODEL, PATIENCE, Process, free_port, until
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PATIENCE = 900
 ROOT = Path(__file__).parents[2]
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -30,23 +22,6 @@ ENVIRONMENT = {
 }
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-def until(condition, what):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline, f"still waiting for {what}"
-        time.sleep(0.2)
-
-
-def prompt(tokens, seed):
-    """Token ids of words in random order, whose continuation depends on all of them."""
-    return random.Random(seed).choices(range(1000, 20000), k=tokens)
-
-
 def pdxfer_config(role, **extra):
     return {
         "kv_connector": "PdxferConnector",
@@ -56,38 +31,15 @@ def pdxfer_config(role, **extra):
     }
 
 
-class Server(contextlib.AbstractContextManager):
-    """`arguments` follow `python`, with PORT for the port. It starts without waiting."""
+class Server(Process):
+    """`arguments` follow `python`, with PORT for the port."""
+
+    metric_prefix = "vllm:"
 
     def __init__(self, log, *arguments, **environment):
         port = free_port()
-        self.url, self.log = f"http://127.0.0.1:{port}", log
-        self._command = [sys.executable, *(str(a).replace("PORT", str(port)) for a in arguments)]
-        self._environment = os.environ | ENVIRONMENT | environment
-        self.start()
-
-    def start(self):
-        with self.log.open("a") as log:
-            self._process = subprocess.Popen(
-                self._command, env=self._environment, stdout=log, stderr=log, process_group=0
-            )
-
-    def ready(self):
-        def answers():
-            assert self._process.poll() is None, self.log.read_text()[-6000:]
-            with contextlib.suppress(requests.ConnectionError):
-                return requests.get(f"{self.url}/health", timeout=PATIENCE).ok
-
-        until(answers, self.log)
-        return self
-
-    def kill(self):
-        if self._process.returncode is None:
-            os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
-
-    def __exit__(self, *_):
-        self.kill()
+        arguments = [str(one).replace("PORT", str(port)) for one in arguments]
+        super().__init__(log, port, arguments, ENVIRONMENT | environment)
 
     def post(self, tokens, stream=False, **fields):
         body = {"model": MODEL, "prompt": tokens, "temperature": 0, "max_tokens": 12, **fields}
@@ -99,15 +51,6 @@ class Server(contextlib.AbstractContextManager):
         reply = self.post(tokens, **fields)
         assert reply.ok, reply.text
         return reply.json()["choices"][0]["text"]
-
-    def metric(self, name, **labels):
-        text = requests.get(f"{self.url}/metrics", timeout=PATIENCE).text
-        return sum(
-            sample.value
-            for family in text_string_to_metric_families(text)
-            for sample in family.samples
-            if sample.name == f"vllm:{name}" and labels.items() <= sample.labels.items()
-        )
 
     def computed_tokens(self):
         return self.metric("prompt_tokens_by_source_total", source="local_compute")
