@@ -1,12 +1,12 @@
-"""The `stats()` of roles and caches as metrics, for Prometheus and for vLLM."""
+"""The `stats()` of roles and caches as metrics, for Prometheus, vLLM and SGLang."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
 
 from pdxfer.cache.tiered import TieredCache
 from pdxfer.errors import InvalidState
 from pdxfer.transport.role import Role, name_of
-from pdxfer.transport.stats import Waits
+from pdxfer.transport.stats import TransferStats, Waits
 
 Source = Role | TieredCache
 
@@ -22,6 +22,9 @@ class Reading(NamedTuple):
     labels: tuple[str, ...]
     value: int | Waits
 
+
+Change = tuple[str, tuple[str, ...], float]
+"""A family, its labels' values, and a counter's rise, a gauge's new level or one wait."""
 
 _BY_OUTCOME = ("role", "outcome", "lane")
 FAMILIES = {
@@ -44,6 +47,35 @@ FAMILIES = {
 
 def readings(source: Source) -> Iterator[Reading]:
     return _of_role(source) if isinstance(source, Role) else _of_cache(source)
+
+
+class ChangeTracker:
+    """The engines keep their own Prometheus metrics, which take changes and not totals."""
+
+    def __init__(self, rank: int, without: Collection[str]) -> None:
+        """`rank` becomes the last label of every change. The families in `without` are left out."""
+        self._rank, self._without = str(rank), without
+        self._reported: dict[tuple[str, tuple[str, ...]], int] = {}
+
+    def changes_of(self, source: Source) -> Iterator[Change]:
+        """The counters and gauges that have changed since the last call."""
+        for family, labels, value in readings(source):
+            before = self._reported.get((family, labels))
+            if family not in self._without and isinstance(value, int) and value != before:
+                self._reported[family, labels] = value
+                is_counter = FAMILIES[family].kind == "counter"
+                yield family, (*labels, self._rank), value - (before or 0) if is_counter else value
+
+    def waits_of(self, role: str, stats: TransferStats) -> Iterator[Change]:
+        """What one request adds to the histograms."""
+        yield "grant_wait_seconds", (role, self._rank), stats.grant_wait
+        yield "last_layer_wait_seconds", (role, self._rank), stats.last_layer_wait
+
+
+def apply_change(metric: Any, kind: str, value: float) -> None:
+    """`metric` is one of prometheus_client's, with its labels given."""
+    method = {"counter": "inc", "gauge": "set", "histogram": "observe"}[kind]
+    getattr(metric, method)(value)
 
 
 def _of_role(source: Role) -> Iterator[Reading]:

@@ -143,6 +143,23 @@ def test_blocks_that_a_hung_prefill_may_write_alert(engine, tmp_path):
     assert level(decode, "quarantined_blocks") == 0
 
 
+@pytest.mark.parametrize("stage", ["in decode's queue", "being filled", "waiting on prefill"])
+def test_no_gauge_of_an_idle_server_still_shows_a_request(engine, stage):
+    """An engine stops stepping after its last request, and its gauges then stand still."""
+    prefill, decode = engine("producer", chunk=32), engine("consumer")
+    at_once(prefill, decode, "r", prompt(TOKENS))
+    if stage == "being filled":
+        prefill.step()
+        run(decode, until=lambda: decode.held_blocks)
+    side = prefill if stage == "waiting on prefill" else decode
+    run(side, until=lambda: level(side, "requests_in_flight"))
+    side.abort("r")
+    run(side)
+    assert level(side, "requests_in_flight") == 0
+    assert level(side, "free_blocks") == 63  # vLLM keeps one of the 64 for padding.
+    run(prefill, decode)
+
+
 def test_storage_that_fails_alerts(engine, tmp_path):
     storage = tmp_path / "storage"
     single = engine("both", cache={"host_bytes": "4MiB", "storage": str(storage)})

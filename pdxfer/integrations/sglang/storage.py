@@ -47,7 +47,7 @@ class PdxferStorage(HiCacheStorage):
         if "keys" in StorageUrl(url).options:
             raise Unsupported("To store under SGLang's own keys, use its mooncake back end.")
         extra["interface_v1"] = 1  # SGLang reads it next, and then copies no page
-        self._adopt = flag("adopt_pages", extra.get("adopt_pages", False))
+        self._adopt = flag("adopt", extra.get("adopt", False))
         names = extra.get("model"), extra.get("draft_model")
         self._identity = model_identity(*names) if is_in_server() else None
         self._config, self._storage = config, open_storage(url)
@@ -98,7 +98,7 @@ class PdxferStorage(HiCacheStorage):
         pool_transfers: list[PoolTransfer] | None = None,
         extra_info: object = None,
     ) -> PoolTransferResult:
-        """The prefixes, in pages, for which the side pools have what they need too."""
+        """Finds the prefixes whose KV is stored, and whose side pools have what they need too."""
         # Any other policy marks an optional second form of the pages, which counts as missing.
         policies = (PoolHitPolicy.ALL_PAGES, PoolHitPolicy.TRAILING_PAGES)
         needed = [one for one in pool_transfers or () if one.hit_policy in policies]

@@ -36,7 +36,9 @@ _Move = Callable[[PageFormat, Sequence[bytes], Sequence[Buffers]], list[bool]]
 
 
 class StoredPool:
-    """Any failure of the store is a miss here, because an exception would end SGLang's thread.
+    """Looks up, reads and writes the pages of one host pool.
+
+    Any failure of the store is a miss here, because an exception would end SGLang's thread.
 
     pdxfer 0.1.0 stored pages without the model's identity. With `adopt` those are read as well,
     but nothing is added to them.
@@ -157,7 +159,7 @@ class StoredPool:
                 log.warning(
                     "The store has pages for %s that do not say which settings, such as RoPE "
                     "scaling, they were computed with, so they are misses. If those were this "
-                    'server\'s, add "adopt_pages": true to --hicache-storage-backend-extra-config.',
+                    'server\'s, add "adopt": true to --hicache-storage-backend-extra-config.',
                     self._format.model,
                 )
 

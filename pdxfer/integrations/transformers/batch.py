@@ -20,7 +20,7 @@ if TYPE_CHECKING:  # The roles load UCX, which a program that only caches does n
     from pdxfer.prefill.api import Outgoing
 
 OFFSET = "position_offset"
-"""The name under which a transfer carries its request's offset."""
+"""The name under which a transfer carries its request's offset. positions.py explains offsets."""
 
 
 @dataclass
@@ -85,7 +85,7 @@ class Batch:
             )
 
     def check_room(self, start: int, end: int) -> None:
-        """Before the model's results for the columns [start, end) are written."""
+        """Raises if the columns [start, end) go beyond a request, or if all have failed."""
         errors = [request.outgoing and request.outgoing.error for request in self.requests]
         if errors[0] and all(errors):  # nobody waits for the rest of this forward pass
             raise errors[0]
@@ -97,7 +97,7 @@ class Batch:
                 )
 
     def begin(self, start: int, end: int) -> None:
-        """Before a forward pass over the columns [start, end)."""
+        """Called before a forward pass over the columns [start, end)."""
         self.check_room(start, end)
         for _, request, _, last in self._spans(start, end):
             with request.blocks.in_use():
@@ -125,7 +125,7 @@ class Batch:
                 request.outgoing.layer(layer, first, last)
 
     def end(self, start: int, end: int) -> None:
-        """After every layer has been written for these columns."""
+        """Called after every layer has been written for these columns."""
         for _, request, first, last in self._spans(start, end):
             with request.blocks.in_use():
                 request.blocks.record_state(last)
@@ -148,7 +148,7 @@ class Batch:
             request.written = tokens
 
     def remember_offsets(self, position_ids: torch.Tensor | None, start: int, end: int) -> None:
-        """Those at the end of the pass, and wherever a hit in the tiered cache could end."""
+        """Remembers the offsets at the end of the pass, and wherever a cache hit could end."""
         size = self._spec.block_size
         for row, request, first, last in self._spans(start, end) if self._rows.has_offsets else ():
             for tokens in {*range(first - first % size + size, last, size), last}:
@@ -170,12 +170,11 @@ class Batch:
                 request.outgoing._attach(OFFSET, offset)
 
     def _last_key(self, request: Request, tokens: int) -> torch.Tensor | None:
-        """From the last layer that keeps all its tokens, if the model has one."""
+        """The last token's key in the last layer that keeps all tokens, if the model has one."""
         for layer in reversed(range(self._spec.layers)):
             tensors = self.tensors(layer)
-            if (key := tensors.get("k") or tensors.get("latent")) and not self._spec.layer(
-                layer
-            ).window:
+            key = tensors.get("k") or tensors.get("latent")
+            if key and not self._spec.layer(layer).window:
                 return request.blocks.read(layer, key, tokens - 1, tokens)
         return None
 

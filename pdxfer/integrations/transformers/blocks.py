@@ -34,7 +34,7 @@ class RequestBlocks:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """Around every read and write. Nobody can be given the blocks meanwhile."""
+        """Every read and write goes inside this, so that nobody is given the blocks meanwhile."""
         hold = self._memory.blocks.hold_for_reading(self._real)
         try:
             if self._watch.lost is not None:
@@ -48,7 +48,7 @@ class RequestBlocks:
             hold.lift()
 
     def wait_for_device(self) -> None:
-        """The next owner of the blocks does not wait for this process's streams."""
+        """Waits for the reads and writes on the GPU, which the blocks' next owner would not do."""
         if self._pool.device.type == "cuda":
             torch.cuda.current_stream(self._pool.device).synchronize()
 
@@ -102,7 +102,7 @@ class RequestBlocks:
                 record[block] = tokens
 
     def unrecord_state(self, tokens: int) -> None:
-        """Before the first layer overwrites the block in which that state goes."""
+        """Records that the block for this state has none, before the first layer overwrites it."""
         for table, record in self._records("state") if tokens else ():
             record[int(self._used_ids(table, tokens)[-1])] = _NO_STATE
             record.pop(PLACEHOLDER, None)

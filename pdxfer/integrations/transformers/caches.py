@@ -1,4 +1,4 @@
-"""Caches for Hugging Face transformers: one sends each layer, and one resumes from blocks."""
+"""The two public caches, and what they share."""
 
 from __future__ import annotations
 

@@ -29,7 +29,7 @@ class Observer:
 
     @property
     def _needs_hooks(self) -> bool:
-        """If not, a compiled forward pass leaves them out, and so stays one graph."""
+        """If this is false, a compiled forward pass leaves the hooks out, and stays one graph."""
         raise NotImplementedError
 
     def _before_generate(self, model: PreTrainedModel, prompt: Any, arguments: Arguments) -> None:
@@ -63,11 +63,9 @@ def _observer(args: tuple[Any, ...], kwargs: Arguments) -> Observer | None:
 
 def _forward_observer(args: tuple[Any, ...], kwargs: Arguments) -> Observer | None:
     cache = _observer(args, kwargs)
-    return (
-        None
-        if cache is None or (torch.compiler.is_compiling() and not cache._needs_hooks)
-        else cache
-    )
+    if cache is None or (torch.compiler.is_compiling() and not cache._needs_hooks):
+        return None
+    return cache
 
 
 def _before(
@@ -99,7 +97,7 @@ def _end_pass(cache: Observer) -> None:
 
 
 def parameter_names(module: torch.nn.Module) -> list[str]:
-    """Those of its class's `forward`, in their order. Compiling may have replaced its own."""
+    """The parameters of its class's `forward`. Compiling may have replaced the module's own."""
     return _names_after_self(type(module).forward)
 
 

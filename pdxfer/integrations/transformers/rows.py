@@ -108,7 +108,7 @@ class Rows:
         return start, start + count
 
     def note_positions(self, position_ids: torch.Tensor | None, end: int) -> None:
-        """After a forward pass that ended at the column `end`."""
+        """Updates the rows' offsets, after a forward pass that ended at the column `end`."""
         for row, padding in enumerate(self.padding) if self.has_offsets else ():
             if end > padding:
                 self.offsets[row] = positions.offset_after(position_ids, row, -1, end - 1 - padding)

@@ -34,9 +34,8 @@ def matches_checkpoint(model: torch.nn.Module, folder: Path) -> bool:
         with contextlib.ExitStack() as files:
             saved: dict[str, list[_Reader]] = defaultdict(list)
             for name, read in _checkpoint(folder, files):
-                saved[_layer_experts(name) if _FIRST_EXPERT.search(name) else _place(name)] += [
-                    read
-                ]
+                place = _layer_experts(name) if _FIRST_EXPERT.search(name) else _place(name)
+                saved[place].append(read)
             verdicts = {_is_saved(name, weight, saved) for name, weight in _own_weights(model)}
     except (OSError, ValueError, KeyError, RuntimeError, SafetensorError):
         return False  # the checkpoint has been damaged or removed since it was loaded

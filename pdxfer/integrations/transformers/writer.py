@@ -19,7 +19,7 @@ class Writer:
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
         self._columns: tuple[int, int] | None = None
-        """Those that the running forward pass computes."""
+        """The columns [start, end) that the running forward pass computes."""
         self._next_layer = 0
         """The first layer that this pass has yet to finish."""
         for request in batch.requests:
@@ -36,7 +36,7 @@ class Writer:
     def write_keys_and_values(
         self, held: Sequence[Any], number: int, keys: torch.Tensor, values: torch.Tensor
     ) -> None:
-        """Before the cache's own layer has taken them."""
+        """Called before the cache's own layer takes them. `held` is the cache's list of layers."""
         self.finish_layers(held, before=number)
         start = int(held[number].get_seq_length())
         end = start + keys.shape[2]
@@ -75,7 +75,7 @@ class Writer:
         self.batch.end(start, end)
 
     def go_back(self, held: Sequence[Any], columns: int) -> None:
-        """After the cache has dropped its last tokens, as when a draft was wrong.
+        """Called after the cache has dropped its last tokens, as when a draft was wrong.
 
         The blocks have the states of the dropped tokens, so the last column is written again.
         """

@@ -1,4 +1,9 @@
-"""vLLM's V1 KV connector. docs/engines.md says how to load and configure it."""
+"""vLLM's V1 KV connector. docs/engines.md says how to load and configure it.
+
+vLLM makes one connector in its scheduler and one in each worker. `connector.py` passes their hooks
+to `scheduler/`, which decides what moves, and to `worker/`, which moves it. The two halves talk
+only through the messages in `commands.py`, which travel with vLLM's steps.
+"""
 
 import contextlib
 

@@ -78,7 +78,7 @@ class Restart(NamedTuple):
 
 
 class Stop(NamedTuple):
-    """Ends a send, begun or not, because vLLM has ended its request."""
+    """Ends a send, whether or not it has begun, because vLLM has ended its request."""
 
     number: int
     transfer: Transfer
@@ -86,7 +86,7 @@ class Stop(NamedTuple):
 
 
 class Refuse(NamedTuple):
-    """Tells the decode that wants `name` that this send, with another prompt, is all there is."""
+    """Tells the decode that wants `name` that prefill has another prompt under the same id."""
 
     number: int
     name: str
@@ -118,7 +118,7 @@ class Cancel(NamedTuple):
 
 
 class Lookup(NamedTuple):
-    """vLLM's own cache has the prompt's first `local_tokens`, so they are no miss."""
+    """Asks how much of a prompt is cached. Its first `local_tokens` are in vLLM's own cache."""
 
     number: int
     prompt: Prompt
@@ -139,26 +139,41 @@ class Reset(NamedTuple):
     name: str
 
 
-class Greet(NamedTuple):
-    """Asks for each worker's Greeting, where vLLM has not passed them on."""
+class AskForHandshakes(NamedTuple):
+    """Asks for each worker's Handshake, where vLLM has not passed them on."""
 
 
 Command = (
-    Queued | Chunk | Restart | Stop | Refuse | Ask | Fill | Cancel | Lookup | Save | Reset | Greet
+    Queued
+    | Chunk
+    | Restart
+    | Stop
+    | Refuse
+    | Ask
+    | Fill
+    | Cancel
+    | Lookup
+    | Save
+    | Reset
+    | AskForHandshakes
 )
 
 
 @dataclass
 class Commands(KVConnectorMetadata):
     commands: list[tuple[str, Command]]
-    """One step's, in order, each with vLLM's id of its request, or "" if it is about none."""
+    """One step's commands in order, each with vLLM's id of its request, or "" if it has none."""
 
 
 @dataclass
-class Greeting(KVConnectorHandshakeMetadata):
+class Handshake(KVConnectorHandshakeMetadata):
+    """What the scheduler must know of a worker, before any request."""
+
     rank: int
     address: str | None
+    """Where it listens, if it is a prefill."""
     page_tokens: int | None
+    """The size of its cache's pages, if it has a cache."""
 
 
 class Sent(NamedTuple):
@@ -206,10 +221,10 @@ class Saved(NamedTuple):
 
 
 Report: TypeAlias = (
-    Greeting | Sent | Unmatched | Offered | Received | Found | Saved | BlockStored | BlockRemoved
+    Handshake | Sent | Unmatched | Offered | Received | Found | Saved | BlockStored | BlockRemoved
 )
 ReportList = list[tuple[str, Report]]
-"""Each with vLLM's id of its request, or "" if it is about none."""
+"""Reports, each with vLLM's id of its request, or "" if it has none."""
 
 
 @dataclass

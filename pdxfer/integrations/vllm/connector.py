@@ -22,7 +22,7 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from pdxfer.checks import flag
-from pdxfer.integrations.vllm.commands import Commands, Greeting, Reports
+from pdxfer.integrations.vllm.commands import Commands, Handshake, Reports
 from pdxfer.integrations.vllm.metrics import PromMetrics, Stats
 from pdxfer.integrations.vllm.scheduler.half import SchedulerHalf
 from pdxfer.integrations.vllm.settings import Settings
@@ -34,6 +34,8 @@ _VERSIONS_TRIED = ("0.32", "0.35")
 
 
 class PdxferConnector(KVConnectorBase_V1, SupportsHMA):
+    """Moves KV from prefill to decode, and to and from a tiered cache. vLLM calls every method."""
+
     def __init__(
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
@@ -96,8 +98,8 @@ class PdxferConnector(KVConnectorBase_V1, SupportsHMA):
         self._scheduler.bind(kv_cache_manager)
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[Any, object]) -> None:
-        # vLLM 0.32's MultiConnector gives every child the greetings of the first that has any.
-        self._scheduler.meet(one for one in metadata.values() if isinstance(one, Greeting))
+        # vLLM 0.32's MultiConnector gives every child the handshakes of the first that has any.
+        self._scheduler.set_workers(one for one in metadata.values() if isinstance(one, Handshake))
 
     def on_new_request(self, request: Request) -> None:
         self._scheduler.admit(request)
@@ -161,8 +163,8 @@ class PdxferConnector(KVConnectorBase_V1, SupportsHMA):
         config, cache_config = self._vllm_config, self._kv_cache_config
         self._worker = WorkerHalf(config, cache_config, kv_caches, self._settings)
 
-    def get_handshake_metadata(self) -> Greeting | None:
-        return self._worker.greeting if self._worker else None
+    def get_handshake_metadata(self) -> Handshake | None:
+        return self._worker.handshake if self._worker else None
 
     def handle_preemptions(self, kv_connector_metadata: Commands) -> None:
         """The first hook of every step."""

@@ -48,7 +48,7 @@ class Group:
 
     @property
     def is_cached(self) -> bool:
-        """Whether a prefix hit needs it. Hits end where a ring holds nothing that is read again."""
+        """Whether it is saved. A ring is not: hits end only where its tokens are not read again."""
         return self.kind != "ring"
 
     def positions(self, tokens: int) -> range:

@@ -14,11 +14,11 @@ from vllm.config import VllmConfig
 
 
 class HeadCount(NamedTuple):
-    """None stands for a latent, which has no head axis and is whole on every rank."""
+    """A cache's heads over all ranks. None stands for a latent, which every rank has whole."""
 
     for_transfers: int | None
     for_storage: int | None
-    """It calls ranks replicas only where that is proven."""
+    """In doubt, this one counts a head for each rank, so that no two ranks share stored pages."""
 
 
 def count_heads(
@@ -34,7 +34,8 @@ def count_heads(
         if (heads or 1) >= ranks:
             continue
         if getattr(specs[name], "max_tp_shards", None) == 1:
-            counts[name] = HeadCount(heads and 1, heads and 1)
+            single = None if heads is None else 1
+            counts[name] = HeadCount(single, single)
         else:
             counts[name] = HeadCount(heads, ranks)
             doubtful.append(name)

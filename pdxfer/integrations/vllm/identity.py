@@ -85,7 +85,7 @@ def adapter_digest(lora: LoRARequest | None) -> str | None:
 
 
 def check_adapter(ours: str | None, theirs: object) -> None:
-    """A prefill of the first release gives no digest, so only the adapter's name is compared."""
+    """A prefill of pdxfer 0.1.0 gives no digest, so only the adapter's name is compared."""
     if ours and theirs and ours != theirs:
         raise SpecMismatch(
             f"Prefill's LoRA adapter has the digest {theirs}, and this decode's adapter of the "

@@ -10,13 +10,18 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorStats,
 )
 
-from pdxfer.integrations._readings import FAMILIES, Family, Source, readings
+from pdxfer.integrations._readings import (
+    FAMILIES,
+    Change,
+    ChangeTracker,
+    Family,
+    Source,
+    apply_change,
+)
 from pdxfer.integrations.vllm.outcomes import USUAL_FAILURES
 from pdxfer.transport.stats import WAIT_BOUNDS, TransferStats
 
 S = TypeVar("S", bound=Source)
-Change = tuple[str, tuple[str, ...], float]
-"""A family, its labels and then the rank, and a counter's rise, a gauge's level or one wait."""
 
 ALL_RANKS = "all"
 """The `rank` label of what the scheduler counts."""
@@ -34,10 +39,11 @@ class Meter:
 
     def __init__(self, rank: int) -> None:
         self.is_due = True
+        """Makes the next `take` read the sources, which it otherwise does once a second."""
         self._rank = str(rank)
         self._sources: list[Source] = []
-        self._noted: list[Change] = []
-        self._reported: dict[tuple[str, tuple[str, ...]], int] = {}
+        self._changes: list[Change] = []
+        self._tracker = ChangeTracker(rank, without=_FROM_THE_SCHEDULER)
         self._read_at = 0.0
 
     def watch(self, source: S) -> S:
@@ -45,30 +51,25 @@ class Meter:
         return source
 
     def observe(self, role: str, stats: TransferStats) -> None:
-        """vLLM's histograms take single waits, not a role's totals."""
-        self._noted.append(("grant_wait_seconds", (role, self._rank), stats.grant_wait))
-        self._noted.append(("last_layer_wait_seconds", (role, self._rank), stats.last_layer_wait))
+        self._changes += self._tracker.waits_of(role, stats)
 
     def count_miss(self, tokens: int) -> None:
         """The cache counts only what a load misses, and vLLM loads only what a lookup has found."""
-        self._noted.append(("cache_missed_tokens", (self._rank,), tokens))
+        self._changes.append(("cache_missed_tokens", (self._rank,), tokens))
 
     def take(self) -> "Stats | None":
         if not self.is_due and time.monotonic() < self._read_at + _READ_EVERY_SECONDS:
             return None
         self.is_due, self._read_at = False, time.monotonic()
-        changes, self._noted = self._noted, []
+        changes, self._changes = self._changes, []
         for source in self._sources:
-            for name, labels, value in readings(source):
-                before = self._reported.get((name, labels))
-                if name not in _FROM_THE_SCHEDULER and isinstance(value, int) and value != before:
-                    self._reported[name, labels] = value
-                    rise = value - (before or 0) if _FAMILIES[name].kind == "counter" else value
-                    changes.append((name, (*labels, self._rank), rise))
+            changes += self._tracker.changes_of(source)
         return Stats({"changes": changes}) if changes else None
 
 
 class Stats(KVConnectorStats):
+    """Changes on their way from a worker or the scheduler to vLLM's HTTP process."""
+
     data: dict[str, list[Change]]
 
     def reset(self) -> None:
@@ -82,6 +83,7 @@ class Stats(KVConnectorStats):
         return self
 
     def reduce(self) -> dict[str, int]:
+        """The counters for vLLM's periodic log line, summed over the ranks."""
         totals = Counter[str]()
         for name, labels, value in self.data.get("changes", ()):
             if _FAMILIES[name].kind == "counter" and value:
@@ -90,6 +92,8 @@ class Stats(KVConnectorStats):
 
 
 class PromMetrics(KVConnectorPromMetrics):
+    """The `vllm:pdxfer_*` metrics, in vLLM's HTTP process."""
+
     def __init__(
         self, config: Any, kinds: dict[type, Any], labels: list[str], engines: dict[int, list[Any]]
     ) -> None:
@@ -117,7 +121,4 @@ class PromMetrics(KVConnectorPromMetrics):
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         for name, labels, value in transfer_stats_data.get("changes", ()):
             metric = self._metrics[name].labels(*self.per_engine_labelvalues[engine_idx], *labels)
-            method = {"counter": "inc", "gauge": "set", "histogram": "observe"}[
-                _FAMILIES[name].kind
-            ]
-            getattr(metric, method)(value)
+            apply_change(metric, _FAMILIES[name].kind, value)

@@ -30,7 +30,7 @@ MEDIA_MISSING = "MediaMissing"
 CACHE_MISS = "miss"
 """The cache no longer had what a lookup had found. That is no transfer, and is never counted."""
 
-# Their counters start at 0, because Prometheus sees no rise in a series that starts at 1.
+# These outcomes' counters start at 0, because Prometheus sees no rise in a series that starts at 1.
 USUAL_FAILURES = (
     CANCELLED,
     ABORTED,
@@ -53,8 +53,9 @@ USUAL_FAILURES = (
 # The request is sound in these cases, so decode computes it under either of vLLM's policies.
 ALWAYS_COMPUTED_HERE = (PROMPT_MISMATCH, PREEMPTED, NOT_QUEUED, CACHE_MISS)
 
-# When one rank fails, the others are cancelled or hear of an abort, which says less.
-_LEAST_TELLING = (DONE, CANCELLED, ABORTED, PREEMPTED)
+# When one rank fails, the others are cancelled or hear of an abort. So any other outcome is taken
+# for the cause before these are, and a later one of these before an earlier.
+_SECONDARY_OUTCOMES = (DONE, CANCELLED, ABORTED, PREEMPTED)
 
 End = TypeVar("End", Sent, Received)
 
@@ -79,12 +80,12 @@ def of_another_prompt(own: Transfer, media_on_prefill: object) -> Received:
     return Received(PROMPT_MISMATCH, why=why)
 
 
-def most_telling(ends: Iterable[End]) -> End:
+def root_cause(ends: Iterable[End]) -> End:
     """The report that gives the cause, among those of a request's ranks."""
 
     def weight(end: End) -> tuple[int, bool]:
-        known = end.outcome in _LEAST_TELLING
-        place = _LEAST_TELLING.index(end.outcome) if known else len(_LEAST_TELLING)
+        known = end.outcome in _SECONDARY_OUTCOMES
+        place = _SECONDARY_OUTCOMES.index(end.outcome) if known else len(_SECONDARY_OUTCOMES)
         return place, end.lane != "none"
 
     return max(ends, key=weight)

@@ -33,6 +33,7 @@ _SECRET = secrets.token_hex(16)
 
 
 def prompt_of(request: Request, tokens: int, adapter: str | None) -> Prompt:
+    """The request's first `tokens`, with hashes of the media and embeddings behind them."""
     behind: dict[int, list[str]] = defaultdict(list)  # A video and its sound share a position.
     for feature in request.mm_features or ():
         behind[feature.mm_position.offset].append(feature.identifier)
@@ -45,7 +46,10 @@ def prompt_of(request: Request, tokens: int, adapter: str | None) -> Prompt:
 
 
 def outgoing_transfer(request: Request, tokens: int, *, push: bool) -> Transfer:
-    """For prefill. With the digest in its name, no id can bring one prompt's KV to another."""
+    """The transfer that prefill makes of a request.
+
+    Its name has the prompt's digest, so that no id can bring one prompt's KV to another.
+    """
     # The samples and prompts of one HTTP request get one id, as its reply has room for only one.
     own = _id_from_header(request) if push else _hashed(_SECRET + _http_id(request))
     transfer_id = request.kv_transfer_params.get("transfer_id") or own
@@ -101,12 +105,14 @@ def push_identity(addresses: Sequence[str]) -> dict[str, Any]:
 
 
 def read_remote(request: Request, tokens: int) -> RemoteKV:
-    """For decode. Raises InvalidArgument for parameters that name no transfer."""
+    """Where decode gets a request's KV. Raises InvalidArgument if the parameters do not say."""
     params, digest = request.kv_transfer_params, _digest(request)
     transfer_id = params.get("transfer_id")
     if is_pushed := transfer_id is None and bool(params.get("remote_request_id")):
         transfer_id = _id_from_header(request)
-    if request.abort_immediately:  # It stands in for a refused request, so that prefill hears.
+    if request.abort_immediately:
+        # vLLM makes this stand-in for a request that it has refused, so that prefill is told. It
+        # does not have the real prompt.
         digest = _text("remote_prompt", params.get("remote_prompt", digest))
     addresses = (Address.parse(_text("An address", text)) for text in _addresses(params))
     return RemoteKV(
@@ -171,7 +177,10 @@ def _text(name: str, value: object) -> str:
 
 
 def _digest(request: Request) -> str:
-    """It has only an adapter's name, as the first release's has. Offers carry its files' digest."""
+    """A digest of the prompt, which must stay equal to that of a peer of pdxfer 0.1.0.
+
+    So it has only the name of an adapter. The digest of the adapter's files goes with the offer.
+    """
     tokens, lora = request.num_prompt_tokens, request.lora_request
     prompt = prompt_of(request, tokens, lora and lora.lora_name)
     (key,) = page_keys(prompt.token_ids, tokens, prompt.adapter, prompt.salt, prompt.content)

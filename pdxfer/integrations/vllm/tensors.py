@@ -44,7 +44,7 @@ class _Tensor:
     """vLLM's name of the cache that it is, or is a part of."""
     spec: TensorSpec
     values: torch.Tensor
-    """With a head axis, even where the spec has none."""
+    """It has a head axis, even where the spec has none."""
 
 
 class Tensors:
@@ -124,7 +124,7 @@ class Tensors:
     def _layer_number(self, name: str) -> int:
         """A draft that counts its layers from 0 is put after the model, where it runs."""
         number = _number_in(name)
-        # Where the first release could serve such a draft, its peers expect it beside the model's.
+        # Where pdxfer 0.1.0 could serve such a draft, its peers expect it beside the model's.
         as_released = (
             self._has_one_group and self._config.parallel_config.pipeline_parallel_size < 2
         )
@@ -159,7 +159,7 @@ class Tensors:
                 yield _Tensor(name, spec, part.tensor)
 
     def _table_of(self, name: str) -> str:
-        """The table's name, or "" for the first full one, which the first release calls "full"."""
+        """The table's name, or "" for the first full one, which pdxfer 0.1.0 calls "full"."""
         table = self._read_table(name)
         for known, other in self._tables.items():
             if other == table:
@@ -171,11 +171,8 @@ class Tensors:
         return new
 
     def _read_table(self, name: str) -> _Table:
-        cache, group, blocks = (
-            self._caches[name],
-            self._group_of[name],
-            self._cache_config.num_blocks,
-        )
+        cache, group = self._caches[name], self._group_of[name]
+        blocks = self._cache_config.num_blocks
         shape = tuple(cache.shape) if torch.is_tensor(cache) else ()
         if group.is_state and len(shape) == 4 and shape[0] == blocks:
             return _Table(group, TableSpec("state", MAX_TOKENS))
@@ -217,17 +214,14 @@ class Tensors:
         self, tensors: Mapping[int, list[_Tensor]], describe: Callable[[_Table], TableSpec]
     ) -> KVPool:
         model, held = self._config.model_config, range(min(self.names), max(self.names) + 1)
-        own = {
-            layer: LayerSpec([one.spec for one in listed], cached=bool(listed))
-            for layer in held
-            for listed in [tensors.get(layer, [])]
-        }
+        specs = {layer: [one.spec for one in tensors.get(layer, ())] for layer in held}
+        own = {layer: LayerSpec(listed, cached=bool(listed)) for layer, listed in specs.items()}
         used = {one.spec.table or "full" for listed in tensors.values() for one in listed}
         tables = {name: describe(table) for name, table in self._tables.items() if name in used}
         sizes = [table.block_size for table in tables.values() if table.kind != "state"]
         block_size = (sizes and sizes[0]) or self._config.cache_config.block_size
         if tables.get("full") == TableSpec("full", block_size):
-            del tables["full"]  # It says nothing, and released pages were keyed without it.
+            del tables["full"]  # It says nothing, and pdxfer 0.1.0 keyed pages without it.
         total = max(held.stop, self._model_layers)
         spec = KVSpec(
             self._settings.model or model.model,
@@ -298,7 +292,7 @@ def _groups_by_cache(
         owners.setdefault(id(caches[name]), name)
     if not config.scheduler_config.disable_hybrid_kv_cache_manager:
         return {name: listed[name] for name in owners.values()}
-    # Without the hybrid allocator the cache is described as by the first release, aliases too.
+    # Without the hybrid allocator the cache is described as by pdxfer 0.1.0, aliases too.
     return {name: listed[owners[id(one)]] for name, one in caches.items() if id(one) in owners}
 
 

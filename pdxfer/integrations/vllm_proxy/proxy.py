@@ -100,7 +100,7 @@ class Proxy:
         return web.json_response({"prefill": prefill, "decode": decode}, status=status)
 
     async def _pass_on(self, request: web.Request) -> web.StreamResponse:
-        """To the first decode that is up, so that such routes as /metrics stay with one server."""
+        """Passes a request to the first decode that is up, so /metrics stays with one server."""
         data = await request.read()
         body = _json_object(data)
         if body and "kv_transfer_params" in body:

@@ -255,9 +255,9 @@ def test_released_pages_are_named_in_the_log_and_one_line_adopts_them(backend, t
     assert backend(host_pool("mha")).batch_exists(KEYS) == 1  # Outside a server nothing changed.
     model, pool = model_folder(tmp_path / "model"), host_pool("mha")
     with server_args(model):
-        strict, adopting = backend(host_pool("mha")), backend(pool, {"adopt_pages": True})
+        strict, adopting = backend(host_pool("mha")), backend(pool, {"adopt": True})
     assert [strict.batch_exists(KEYS), strict.batch_exists(KEYS)] == [0, 0]
-    assert caplog.text.count('"adopt_pages": true') == 1
+    assert caplog.text.count('"adopt": true') == 1
 
     assert adopting.batch_set_v1(KEYS[1:2], slots(1)) == [True]
     assert adopting.batch_exists(KEYS) == 2
@@ -267,7 +267,7 @@ def test_released_pages_are_named_in_the_log_and_one_line_adopts_them(backend, t
     assert torch.equal(pages[4], pages[1])
     # What it stored has its identity, so another model cannot adopt that.
     with server_args(model, json_model_override_args=LINEAR_ROPE):
-        assert backend(host_pool("mha"), {"adopt_pages": True}).batch_exists(KEYS[1:]) == 0
+        assert backend(host_pool("mha"), {"adopt": True}).batch_exists(KEYS[1:]) == 0
 
 
 @pytest.mark.parametrize("call", ["get", "put"])

@@ -33,6 +33,8 @@ class _EveryPrefill:
 
 
 class DecodeManager(Manager[Decode]):
+    """One rank of a decode server."""
+
     side = "decode"
     prefill_info_table = _EveryPrefill()
 
@@ -57,6 +59,8 @@ class DecodeManager(Manager[Decode]):
 
 
 class Receiver(Transfer, BaseKVReceiver):
+    """One request. It finds prefill's ranks, and then waits for pages and for the KV."""
+
     kv_mgr: DecodeManager
     require_staging = abort_notified = False
 
@@ -69,6 +73,7 @@ class Receiver(Transfer, BaseKVReceiver):
         self._recomputing: Future[None] | None = None
 
     def begin(self, req: Any) -> None:
+        """hooks.py calls this with the request, which SGLang does not give to a receiver."""
         self._prompt = Prompt.of(req, self.kv_mgr.scheduler)
         try:
             if not self._bootstrap_address:
@@ -81,7 +86,7 @@ class Receiver(Transfer, BaseKVReceiver):
         self.poll()
 
     def init(self, prefill_dp_rank: int) -> None:
-        """The rank comes from `_EveryPrefill`, or else is the one that `begin` has seen."""
+        """Ignores the rank, which is `_EveryPrefill`'s guess or the one that `begin` has seen."""
 
     def send_metadata(
         self,
@@ -144,12 +149,12 @@ class Receiver(Transfer, BaseKVReceiver):
         if self._incoming:
             self._incoming.start_release(str(error))
         elif self._found:
-            # Prefill would wait for this request. The call fails if another one has the same room,
-            # and then prefill's request is that one's.
+            # Prefill would wait for this request, so it is rejected there. The call fails if
+            # another request here has the same room, and then prefill's belongs to that one.
             with contextlib.suppress(PdxferError):
                 self.kv_mgr.role.ask(str(self.bootstrap_room), self._found.ranks).reject(str(error))
 
-    def _has_let_go(self) -> bool:
+    def _has_released_pages(self) -> bool:
         return not self._incoming or self._incoming.released
 
     def _on_concluded(self) -> None:

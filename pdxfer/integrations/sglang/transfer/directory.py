@@ -55,10 +55,12 @@ class Server(BaseModel):
 
 
 class Register(BaseModel):
+    """A rank of prefill says where it listens."""
+
     kind: Literal["register"] = "register"
     server: Server
     rank: _Index
-    """Replica by replica."""
+    """Ranks are numbered through all replicas, one replica after another."""
     address: str = Field(max_length=300)
 
 
@@ -71,18 +73,20 @@ class Announce(BaseModel):
 
 
 class Ask(BaseModel):
+    """A decode asks for the ranks, and for the replicas that have these rooms."""
+
     kind: Literal["ask"] = "ask"
     rooms: list[_Room] = Field(max_length=MAX_ROOMS_ASKED)
 
 
 class Answer(BaseModel):
-    """Follows a Register or an Ask."""
+    """The directory's reply to a Register or an Ask."""
 
     server: Server | None
     addresses: list[str] = Field(max_length=MAX_SERVER_RANKS)
-    """Of all ranks, in order. It is empty until all have registered."""
+    """The addresses of all ranks, in order. It is empty until all have registered."""
     replicas: dict[_Room, _Index] = Field(max_length=MAX_ROOMS_ASKED)
-    """For those of the rooms in the question that have been announced."""
+    """The replica of each room in the question that has been announced."""
 
 
 _Question = Register | Announce | Ask

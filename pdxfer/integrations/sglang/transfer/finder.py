@@ -37,6 +37,8 @@ class Search:
 
 @dataclass
 class Found:
+    """The ranks of the replica that has a request, and the HTTP address of their server."""
+
     ranks: list[str]
     http_address: Address
     replica: int | None
@@ -44,7 +46,7 @@ class Found:
 
 
 @dataclass
-class _Known:
+class _DirectoryState:
     """What one directory has said, and the state of the question to it."""
 
     client: DirectoryClient | None = None
@@ -54,7 +56,7 @@ class _Known:
     rooms_to_ask: set[int] = field(default_factory=set)
     asked_at: float = -math.inf
     answered_at: float = -math.inf
-    """When the question was asked that has been answered last. The answer may have lain unread."""
+    """When the last answered question was asked. The answer is known to be no older than that."""
     dialling_since: float | None = None
     refused_at: float = -math.inf
 
@@ -65,19 +67,21 @@ class _Known:
 
 
 class Finder:
+    """Asks directories for their ranks, and remembers the answers."""
+
     def __init__(self, settings: TransferSettings, is_connected: Callable[[str], bool]) -> None:
         self._settings, self._is_connected = settings, is_connected
-        self._known = OrderedDict[Address, _Known]()
+        self._known = OrderedDict[Address, _DirectoryState]()
 
     def find(self, search: Search) -> Found | None:
         """None until the ranks are known. Raises if they never will be."""
         self._settings.check_allowed(search.directory)
-        known = self._known.setdefault(search.directory, _Known())
+        known = self._known.setdefault(search.directory, _DirectoryState())
         self._known.move_to_end(search.directory)
         if len(self._known) > _MAX_DIRECTORIES:
             self._known.popitem(last=False)[1].hang_up()
         try:
-            self._listen(search.directory, known)
+            self._read_answer(search.directory, known)
             if found := self._found(search, known):
                 return found
             self._ask(search, known)
@@ -95,7 +99,7 @@ class Finder:
         if known := self._known.get(directory):
             known.server = None
 
-    def _found(self, search: Search, known: _Known) -> Found | None:
+    def _found(self, search: Search, known: _DirectoryState) -> Found | None:
         if not (server := known.server):
             return None
         replica = search.replica if server.replicas > 1 else 0
@@ -122,7 +126,7 @@ class Finder:
         http_address = replace(search.directory, port=server.http_port)
         return Found(ranks, http_address, replica if server.replicas > 1 else None)
 
-    def _listen(self, directory: Address, known: _Known) -> None:
+    def _read_answer(self, directory: Address, known: _DirectoryState) -> None:
         if not known.client or not (answer := known.client.receive()):
             return
         known.answered_at, known.server = known.asked_at, None
@@ -134,7 +138,7 @@ class Finder:
             if server.replicas == 1 or server.follows_rooms:
                 known.hang_up()
 
-    def _ask(self, search: Search, known: _Known) -> None:
+    def _ask(self, search: Search, known: _DirectoryState) -> None:
         now, options = time.monotonic(), self._settings.options
         is_answered = known.answered_at >= known.asked_at
         if now < known.asked_at + (_ASK_EVERY_SECONDS if is_answered else _ASK_AGAIN_SECONDS):
@@ -147,12 +151,12 @@ class Finder:
             known.rooms_to_ask.clear()
             return
         known.dialling_since = known.dialling_since or now
-        patience = options.timeout if options.refused_timeout is None else options.refused_timeout
-        if now > known.dialling_since + patience + _HANDSHAKE_SECONDS:
+        timeout = options.timeout if options.refused_timeout is None else options.refused_timeout
+        if now > known.dialling_since + timeout + _HANDSHAKE_SECONDS:
             known.hang_up()
             known.refused_at = now
 
-    def _check_time(self, search: Search, known: _Known) -> None:
+    def _check_time(self, search: Search, known: _DirectoryState) -> None:
         settings, now = self._settings, time.monotonic()
         if known.refused_at >= search.began_at:
             raise PeerUnreachable(

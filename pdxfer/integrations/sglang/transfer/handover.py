@@ -17,7 +17,7 @@ _PROMPT = "prompt of "
 
 @dataclass(frozen=True)
 class Prompt:
-    """Clients choose the rooms in which requests meet, so two prompts may meet in one."""
+    """Tells prompts apart. Clients choose the rooms, so two different prompts may meet in one."""
 
     tokens: int
     digest: bytes
@@ -58,10 +58,12 @@ class Handover:
         self._prompt_entry = f"{_PROMPT}{shard}"
 
     def read(self, row: int, prompt: Prompt) -> dict[str, Any]:
+        """On prefill, the result that goes with the request's transfer."""
         rows = torch.cat([buffer[row] for buffer in self._buffers])
         return {"rows": rows.cpu().numpy().tobytes(), self._prompt_entry: prompt.digest}
 
     def write(self, row: int, prompt: Prompt, result: Mapping[str, Any]) -> None:
+        """On decode, puts that result in the row. Raises if it is another prompt's."""
         digests = [digest for name, digest in result.items() if str(name).startswith(_PROMPT)]
         if prompt.digest and any(digest not in (prompt.digest, b"") for digest in digests):
             raise SpecMismatch(

@@ -30,7 +30,10 @@ _REMINDER_SECONDS = 30
 
 
 class Manager(BaseKVManager, Generic[R]):
-    """One rank. SGLang makes it, and hooks.py then calls `start`. Only the scheduler calls it."""
+    """One rank's pool and role. It is for the scheduler's thread alone.
+
+    SGLang makes it, and hooks.py then calls `start`.
+    """
 
     side: str
     role: R
@@ -77,9 +80,7 @@ class Manager(BaseKVManager, Generic[R]):
 
     def update_metrics(self, succeeded: TransferStats | None = None) -> None:
         if self._meter:
-            self._meter.update()
-            if succeeded:
-                self._meter.observe(succeeded)
+            self._meter.update(succeeded)
 
     @abstractmethod
     def _new_role(self) -> R: ...
@@ -106,7 +107,7 @@ class Transfer:
             except PdxferError as error:
                 self.fail(error)
         if self.conclude_state is None and (self._error or self._state == KVPoll.Success):
-            if not self._has_let_go():
+            if not self._has_released_pages():
                 return int(min(self._state, KVPoll.Transferring))
             self.conclude_state = KVPoll.Failed if self._error else KVPoll.Success
             self._on_concluded()
@@ -120,8 +121,10 @@ class Transfer:
             self.kv_mgr.update_metrics()
 
     def fail_with_the_others(self) -> None:
-        self.poll()  # A cause of this rank's own says more.
-        self.fail(Aborted("It failed on another rank, whose log has the cause."), True)
+        """Ends a request that has failed on some rank, which may be this one."""
+        self.poll()  # If this rank has a cause of its own, that is the one to report.
+        error = Aborted("It failed on another rank, whose log has the cause.")
+        self.fail(error, is_from_another_rank=True)
 
     def abort(self) -> None:
         self.fail(error := Aborted(ABORT_REASON_REQUEST))
@@ -130,6 +133,7 @@ class Transfer:
         self._is_aborted_here |= self._error is error
 
     def failure_exception(self) -> NoReturn:
+        """SGLang calls this for the cause of a failure, just before it frees the pages."""
         self.fail_with_the_others()
         self._wait_until_concluded()
         error = self._error
@@ -160,11 +164,13 @@ class Transfer:
         raise NotImplementedError
 
     def _stop(self, error: PdxferError) -> None:
+        """Begins to end the transfer, and tells the other server."""
         raise NotImplementedError
 
-    def _has_let_go(self) -> bool:
+    def _has_released_pages(self) -> bool:
         """Whether nothing can read or write the request's pages any more."""
         raise NotImplementedError
 
     def _on_concluded(self) -> None:
+        """Called once, when `poll` first gives Failed or Success."""
         raise NotImplementedError

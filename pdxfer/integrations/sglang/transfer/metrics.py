@@ -3,34 +3,27 @@
 import functools
 from typing import Any
 
-from pdxfer.integrations._readings import FAMILIES, readings
+from pdxfer.integrations._readings import FAMILIES, ChangeTracker, apply_change
 from pdxfer.transport.role import Role
 from pdxfer.transport.stats import WAIT_BOUNDS, TransferStats
 
 
 class Meter:
+    """Keeps one rank's metrics up to date."""
+
     def __init__(self, role: Role, name: str, rank: int) -> None:
-        self._role, self._name, self._rank = role, name, str(rank)
-        self._reported: dict[tuple[str, tuple[str, ...]], int] = {}
+        self._role, self._name = role, name
+        # SGLang allocates the pages, so the pool's own count of free ones says nothing.
+        self._tracker = ChangeTracker(rank, without=["free_blocks"])
         self.update()
 
-    def update(self) -> None:
-        for family, labels, value in readings(self._role):
-            before = self._reported.get((family, labels))
-            # SGLang allocates the pages, so the pool's own count of free ones says nothing.
-            if family != "free_blocks" and isinstance(value, int) and value != before:
-                self._reported[family, labels] = value
-                metric = _metric(family).labels(*labels, self._rank)
-                if FAMILIES[family].kind == "counter":
-                    metric.inc(value - (before or 0))
-                else:
-                    metric.set(value)
-
-    def observe(self, stats: TransferStats) -> None:
-        """Histograms take single waits, not a role's totals."""
-        labels = self._name, self._rank
-        _metric("grant_wait_seconds").labels(*labels).observe(stats.grant_wait)
-        _metric("last_layer_wait_seconds").labels(*labels).observe(stats.last_layer_wait)
+    def update(self, succeeded: TransferStats | None = None) -> None:
+        """`succeeded` has the statistics of a request that has just ended well."""
+        changes = list(self._tracker.changes_of(self._role))
+        if succeeded:
+            changes += self._tracker.waits_of(self._name, succeeded)
+        for family, labels, value in changes:
+            apply_change(_metric(family).labels(*labels), FAMILIES[family].kind, value)
 
 
 @functools.cache

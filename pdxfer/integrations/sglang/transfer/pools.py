@@ -65,8 +65,11 @@ class Pages:
 
     def known_before_the_end(self, tokens: int) -> int:
         """How many tokens may be sent before the last chunk, which brings the windows' pages."""
-        late = [(t, t.positions(tokens)) for t in self._tables.values() if t.kind == "window"]
-        return min([tokens - 1, *(used.start * table.block_tokens for table, used in late if used)])
+        known = tokens - 1
+        for table in self._tables.values():
+            if table.kind == "window" and (used := table.positions(tokens)):
+                known = min(known, used.start * table.block_tokens)
+        return known
 
     def chunk_ids(self, pages: Ids) -> dict[str, Ids]:
         """Indexers and scales have the page numbers of the KV that they belong to."""
@@ -109,6 +112,8 @@ class Pages:
 
 
 class _Builder:
+    """Describes SGLang's buffers, list by list, and wraps them as a KVPool."""
+
     def __init__(self, args: Any, queue: Any) -> None:
         self._args, self._scheduler, parallel = args, queue.scheduler, get_parallel()
         self._target, self._draft = queue.token_to_kv_pool, queue.draft_token_to_kv_pool
@@ -173,7 +178,8 @@ class _Builder:
             describe = self._pages_of(view, args.num_draft_entries, self._draft_heads())
             describers += [describe] * args.num_draft_entries
         entries = _Entries(KV, args.kv_data_ptrs, args.kv_data_lens, args.kv_item_lens)
-        table = TableSpec(opaque=not {self._own_pages, self._same_pages}.isdisjoint(describers))
+        moves_whole = any(one in (self._own_pages, self._same_pages) for one in describers)
+        table = TableSpec(opaque=moves_whole)
         self._add(entries, table, placed, lambda buffer, at: describers[at](buffer, at))
 
     def _add_state(self, number: int) -> None:

@@ -33,6 +33,8 @@ _LATER_STAGES = weakref.WeakSet["PrefillManager"]()
 
 
 class PrefillManager(Manager[Prefill]):
+    """One rank of a prefill server, which lists itself in the server's directory."""
+
     side = "prefill"
     deferred_bootstrap = None
 
@@ -40,7 +42,7 @@ class PrefillManager(Manager[Prefill]):
         super().__init__(args)
         parallel = get_parallel()
         self.rooms: set[int] = set()
-        """Those of the requests that have begun and have not concluded."""
+        """The rooms of the requests that have begun and have not concluded."""
         self.follows_rooms: bool = (
             parallel.load_balance_method == "follow_bootstrap_room"
             and not envs.SGLANG_DISAGGREGATION_FORCE_QUERY_PREFILL_DP_RANK.get()
@@ -50,6 +52,7 @@ class PrefillManager(Manager[Prefill]):
         self.stages: Any = None
         """Each sender's state on each pipeline stage, which only the first can read."""
         self.reporting: dict[int, Sender] = {}
+        """The senders whose states this rank puts in `stages`, by number."""
         if parallel.pp_size > 1:
             self.stages = PPConsensusStore(parallel.pp_size, parallel.pp_rank, parallel.pp_group)
             if parallel.pp_rank:
@@ -101,6 +104,8 @@ def report_stages() -> None:
 
 
 class Sender(Transfer, BaseKVSender):
+    """One request. It waits until decode has pages, and then sends each chunk."""
+
     kv_mgr: PrefillManager
 
     def __init__(
@@ -169,7 +174,7 @@ class Sender(Transfer, BaseKVSender):
         return KVTransferMetric(stats.busy or None, stats.grant_wait, stats.bytes)
 
     def _wait_until_concluded(self) -> None:
-        """SGLang is done with the request on this stage, and so on the first."""
+        """SGLang calls this when the first stage is done too, so `stages` can forget it."""
         super()._wait_until_concluded()
         if self.kv_mgr.reporting.pop(self._number, None):
             self.kv_mgr.stages.pop(self._number)
@@ -234,7 +239,7 @@ class Sender(Transfer, BaseKVSender):
         if self._out:
             self._out.start_abort(str(error))
 
-    def _has_let_go(self) -> bool:
+    def _has_released_pages(self) -> bool:
         return not self._out or self._out.finished
 
     def _on_concluded(self) -> None:

@@ -21,9 +21,9 @@ def read_settings() -> TransferSettings:
     if not isinstance(given, dict):
         raise InvalidArgument(f"{VARIABLE} is {text!r}, and must be a JSON object.")
     if get_disagg().disaggregation_mode == "prefill":
-        patience = envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT
+        timeout = envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT
     else:
-        patience = envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT
+        timeout = envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT
     # SGLang's router passes on the host of prefill's URL as it was typed, which may be a name.
-    defaults = {"allow": ["127.0.0.0/8", "::1", "localhost"], "prefill_timeout": patience.get()}
+    defaults = {"allow": ["127.0.0.0/8", "::1", "localhost"], "prefill_timeout": timeout.get()}
     return TransferSettings(defaults | given, VARIABLE)

@@ -24,6 +24,8 @@ from pdxfer.integrations.vllm.scheduler.context import Context
 
 @dataclass
 class _Entry:
+    """What the cache knows of one request."""
+
     request: Request
     adapter: str | None
     may_load: bool
@@ -33,12 +35,15 @@ class _Entry:
     local_tokens: int = 0
     is_loading: bool = False
     fell_short: bool = False
+    """Whether some rank has loaded less than its lookup found."""
     has_run: bool = False
-    """Until then, vLLM's count of computed tokens includes those that are only promised."""
+    """Until it has run, vLLM's count of computed tokens includes those that are only promised."""
     has_saved_prompt: bool = False
 
 
 class CachedRequests:
+    """Looks up each new request, has its hit loaded, and has it saved when it ends."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         self._entries: dict[str, _Entry] = {}
@@ -52,7 +57,7 @@ class CachedRequests:
         if self._context.settings.cache is None:
             return
         if lora and self._context.settings.adopts:
-            adapter = repr((lora.lora_name, lora.lora_path))  # as the first release keyed it
+            adapter = repr((lora.lora_name, lora.lora_path))  # as pdxfer 0.1.0 keyed it
         elif lora:
             if not (digest := adapter_digest(lora)):
                 return  # Nothing would tell its pages from those of other weights.
@@ -71,7 +76,8 @@ class CachedRequests:
         entry.local_tokens, entry.has_run = local_tokens, False
         reusable = int(request.num_tokens) - 1  # The last token is computed, for its logits.
         # With windows or states, a hit ends wherever a save did, and not only at a page's end.
-        longest = reusable - reusable % context.page_tokens * context.keeps_all_tokens
+        in_whole_pages = reusable - reusable % context.page_tokens
+        longest = in_whole_pages if context.keeps_all_tokens else reusable
         if not self.may_load(request) or longest <= local_tokens:
             return 0
         if entry.lookup is None:
@@ -133,7 +139,7 @@ class CachedRequests:
         self._saved[saved.number] += 1
         if self._saved[saved.number] == self._context.ranks:
             del self._saved[saved.number]
-            self._context.let_go(saved.number)
+            self._context.release(saved.number)
 
     def finish(self, request: Request) -> None:
         if not (entry := self._entries.pop(request.request_id, None)):
@@ -193,9 +199,10 @@ class CachedRequests:
     def _prompt(self, entry: _Entry, tokens: int) -> Prompt:
         context, request = self._context, entry.request
         prompt, page = prompt_of(request, tokens, entry.adapter), context.page_tokens
-        for end in range(page, tokens + 1, page) if self._lookahead else ():
-            following = list(request.all_token_ids[end : end + self._lookahead])
-            prompt.content[end - 1] = repr((prompt.content.get(end - 1), following))
+        if self._lookahead:  # Each page is then keyed by the tokens that follow it too.
+            for end in range(page, tokens + 1, page):
+                following = list(request.all_token_ids[end : end + self._lookahead])
+                prompt.content[end - 1] = repr((prompt.content.get(end - 1), following))
         full = next((group for group in context.groups if group.kind == "full"), None)
         if not context.settings.events or not full:
             return prompt

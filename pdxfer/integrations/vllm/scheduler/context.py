@@ -11,13 +11,15 @@ from vllm.v1.request import Request
 
 from pdxfer.cache.layout.tables import PLACEHOLDER
 from pdxfer.integrations.vllm import outcomes
-from pdxfer.integrations.vllm.commands import Command, Greeting
+from pdxfer.integrations.vllm.commands import Command, Handshake
 from pdxfer.integrations.vllm.groups import GroupIds, read_groups, tokens_left_to_decode
 from pdxfer.integrations.vllm.internals import reads_external_kv
 from pdxfer.integrations.vllm.settings import Settings
 
 
 class Context:
+    """The commands for the next step, the blocks that workers read, and facts of this server."""
+
     manager: KVCacheManager
     """Set once vLLM has made it."""
 
@@ -34,13 +36,13 @@ class Context:
         self.holds: dict[int, list[int]] = {}
         """The blocks that the workers may be reading, by the number of their send or save."""
         self.ranks = 0
-        """How many workers there are, or 0 until they have greeted."""
+        """How many workers there are, or 0 until their handshakes have come."""
         self.addresses: list[str] = []
         self.page_tokens = 0
         """The size of the cache's pages, or 0 if there is no cache."""
 
-    def meet(self, greetings: Iterable[Greeting]) -> None:
-        workers = sorted(greetings, key=lambda worker: worker.rank)
+    def set_workers(self, handshakes: Iterable[Handshake]) -> None:
+        workers = sorted(handshakes, key=lambda worker: worker.rank)
         self.ranks = len(workers)
         self.addresses = [worker.address for worker in workers if worker.address]
         self.page_tokens = max((worker.page_tokens or 0 for worker in workers), default=0)
@@ -67,7 +69,7 @@ class Context:
         pool.touch([pool.blocks[block] for block in held])
         self.holds[number] = held
 
-    def let_go(self, number: int) -> None:
+    def release(self, number: int) -> None:
         pool = self.manager.block_pool
         pool.free_blocks([pool.blocks[block] for block in self.holds.pop(number)])
 

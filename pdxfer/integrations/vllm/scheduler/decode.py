@@ -26,11 +26,13 @@ class Stage(enum.Enum):
     READY = enum.auto()
     """It waits for blocks."""
     FILLING = enum.auto()
+    """The workers are writing its blocks."""
     FAILING = enum.auto()
-    """It must fail by vLLM's policy, which only a request with blocks can. So it takes some."""
+    """Its transfer has failed. It waits for blocks, as vLLM fails only a load that has some."""
     FOLLOWING = enum.auto()
     """Another sample of the prompt takes the transfer, and this one will hit its blocks."""
     OVER = enum.auto()
+    """The transfer has ended, and vLLM treats the request as any other."""
 
 
 @dataclass
@@ -48,6 +50,8 @@ class _Receive:
 
 
 class DecodeRequests:
+    """Takes each such request through the stages above, and counts its outcome once."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         self._receives: dict[str, _Receive] = {}
@@ -70,7 +74,7 @@ class DecodeRequests:
         if params.had_another_prompt(given, remote.transfer):
             end = outcomes.of_another_prompt(remote.transfer, given.get("remote_media"))
             # The reply names only one prompt of a list, so prefill may have this one too, and is
-            # asked. One of the first release, which gives no count of media, would not answer.
+            # asked. A prefill of pdxfer 0.1.0, whose reply has no count of media, would not answer.
             if end.outcome == outcomes.MEDIA_MISSING or "remote_media" not in given:
                 return self._fail(receive, end)
         receive.remote = remote
@@ -142,11 +146,11 @@ class DecodeRequests:
             self._fail(receive, end)
 
     def on_filled(self, request_id: str) -> None:
-        """Every rank has let go of the blocks. vLLM applies its policy if any of them failed."""
+        """Every rank has stopped writing. vLLM applies its policy if any of them has failed."""
         receive = self._receives.get(request_id)
         if not receive or receive.stage is not Stage.FILLING:
             return
-        end, request = outcomes.most_telling(receive.ends), receive.request
+        end, request = outcomes.root_cause(receive.ends), receive.request
         self._end(receive, end.outcome, end.lane)
         if request.is_finished():
             del self._receives[request_id]

@@ -15,10 +15,11 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from pdxfer.errors import InvalidArgument
+from pdxfer.integrations._readings import Change
 from pdxfer.integrations.vllm import commands, outcomes, params
-from pdxfer.integrations.vllm.commands import Commands, Greeting, Report
+from pdxfer.integrations.vllm.commands import Commands, Handshake, Report
 from pdxfer.integrations.vllm.internals import watch_resets
-from pdxfer.integrations.vllm.metrics import ALL_RANKS, Change, Stats
+from pdxfer.integrations.vllm.metrics import ALL_RANKS, Stats
 from pdxfer.integrations.vllm.scheduler.bootstrap import Bootstrap
 from pdxfer.integrations.vllm.scheduler.cache import CachedRequests
 from pdxfer.integrations.vllm.scheduler.context import Context
@@ -34,6 +35,8 @@ _EVENT_SECONDS = 1.0
 
 
 class SchedulerHalf:
+    """A request that waits for a prefill belongs to decode's part, and any other to the cache's."""
+
     def __init__(self, config: VllmConfig, cache_config: KVCacheConfig, settings: Settings) -> None:
         publishes = config.kv_events_config and config.kv_events_config.enable_kv_cache_events
         if settings.events and not (publishes and config.cache_config.enable_prefix_caching):
@@ -47,7 +50,7 @@ class SchedulerHalf:
         self._bootstrap: Bootstrap | None = None
         self._events: list[KVCacheEvent] = []
         self._events_due_by = 0.0
-        self._free_blocks = -1
+        self._free_blocks: int | None = None  # as last reported
         # Whether vLLM's own cache was reset, if that has been tried since the last step.
         self._was_reset: bool | None = None
 
@@ -62,11 +65,11 @@ class SchedulerHalf:
         self._context.manager = manager
         watch_resets(manager, self._on_reset)
 
-    def meet(self, greetings: Iterable[Greeting]) -> None:
+    def set_workers(self, handshakes: Iterable[Handshake]) -> None:
         context, settings = self._context, self._context.settings
-        context.meet(greetings)
+        context.set_workers(handshakes)
         if not context.ranks:
-            context.commands.append(("", commands.Greet()))
+            context.commands.append(("", commands.AskForHandshakes()))
         is_first_replica = not context.config.parallel_config.data_parallel_index
         if settings.bootstrap_port and context.addresses and is_first_replica:
             self.close()
@@ -122,8 +125,8 @@ class SchedulerHalf:
 
     def on_output(self, output: KVConnectorOutput) -> None:
         reports = output.kv_connector_worker_meta.reports if output.kv_connector_worker_meta else []
-        if greetings := [report for _, report in reports if isinstance(report, Greeting)]:
-            self.meet(greetings)
+        if handshakes := [report for _, report in reports if isinstance(report, Handshake)]:
+            self.set_workers(handshakes)
         for request_id, report in reports:
             self._on_report(request_id, report)
         for request_id in output.finished_recving or ():

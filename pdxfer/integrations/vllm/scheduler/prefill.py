@@ -38,6 +38,8 @@ class _Send:
 
 
 class PrefillRequests:
+    """Turns each step that computes part of such a prompt into a Chunk for the workers."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         self._sends: dict[str, _Send] = {}
@@ -83,11 +85,11 @@ class PrefillRequests:
         """The parameters for the request's reply."""
         context, request_id = self._context, request.request_id
         if request_id in self._replies:
-            return self._replies.pop(request_id) | self._whereabouts()
+            return self._replies.pop(request_id) | self._address_fields()
         if not (send := self._sends.pop(request_id, None)):
             return None
         if send.had_last_chunk and request.status not in _CUT_SHORT:
-            return params.reply_for(send.transfer) | self._whereabouts()
+            return params.reply_for(send.transfer) | self._address_fields()
         if not request.num_computed_tokens:  # It may have been preempted since the last step.
             self._restart(send)
         if not send.had_last_chunk:
@@ -100,16 +102,16 @@ class PrefillRequests:
         ends = self._ends.setdefault(sent.number, [])
         ends.append(sent)
         if len(ends) == self._context.ranks:
-            end = outcomes.most_telling(self._ends.pop(sent.number))
-            self._context.let_go(sent.number)
+            end = outcomes.root_cause(self._ends.pop(sent.number))
+            self._context.release(sent.number)
             self._context.count("prefill", end.outcome, end.lane)
 
     def on_unmatched(self, request_id: str, unmatched: Unmatched) -> None:
-        """The wanted prompt may be another of a list, which is still in the queue."""
+        """Refuses the decode, unless it wants another prompt of a list that is still queued."""
         if all(send.transfer.name != unmatched.name for send in self._sends.values()):
             self._context.commands.append((request_id, commands.Refuse(*unmatched)))
 
-    def _whereabouts(self) -> dict[str, Any]:
+    def _address_fields(self) -> dict[str, Any]:
         context = self._context
         replica = context.config.parallel_config.data_parallel_index
         found = {"remote_addresses": list(context.addresses), "remote_dp_rank": replica}

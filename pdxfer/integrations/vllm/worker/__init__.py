@@ -1,1 +1,1 @@
-"""The connector in each of vLLM's workers. It obeys the scheduler's commands, and never waits."""
+"""The connector in each of vLLM's workers. It moves the bytes that the scheduler names."""

@@ -28,7 +28,8 @@ _RENEWALS_IN_A_LEASE = 4
 # Blocks that wait for a preempted prefill may be the very ones that keep it from going on: its own
 # pool can be full of prompts that wait for them.
 _RESUME_SECONDS = 2.0
-# Most prompts begin within this part of `timeout`, and then no receipt is asked for.
+# In push mode, decode asks prefill for a receipt: proof that the request is in its queue. It first
+# waits for this part of `timeout`, within which most prompts begin and so need none.
 _BEFORE_RECEIPT = 0.1
 
 
@@ -52,13 +53,13 @@ class Blocks:
 
 
 class Arrival:
-    """For the model's thread, which calls `poll` until it gives the end."""
+    """One request, from its Ask or Fill on. The model's thread calls `poll` until it has ended."""
 
-    def __init__(self, remote: "Remote | None") -> None:
+    def __init__(self, remote: "RemotePrompt | None") -> None:
         self.remote = remote
         self.blocks: Blocks | None = None
         self._end: Received | None = None
-        self._told: Received | bool = False
+        self._reported: Received | bool = False
         """The end, or else whether it is offered, as the scheduler last heard."""
 
     @property
@@ -68,9 +69,9 @@ class Arrival:
     def take_news(self, rank: int) -> Offered | Received | None:
         """What the scheduler has yet to hear of a request that has no blocks."""
         state = self._end or bool(self.remote and self.remote.is_offered)
-        if state == self._told:
+        if state == self._reported:
             return None
-        self._told = state
+        self._reported = state
         return Offered(rank, state) if isinstance(state, bool) else state
 
     def cancel(self) -> None:
@@ -80,7 +81,7 @@ class Arrival:
         """How it ended, once nothing can write the blocks."""
         if not self._end and (end := self._advance()):
             self._stop(end)
-        return self._end if not self.remote or self.remote.has_let_go else None
+        return self._end if not self.remote or self.remote.has_stopped_writing else None
 
     def _advance(self) -> Received | None:
         blocks = self.blocks
@@ -110,12 +111,12 @@ class Arrival:
             self.remote.leave()
 
 
-class Remote:
-    """A prompt that waits, or will, on a prefill."""
+class RemotePrompt:
+    """Asks a prefill for one prompt, keeps its lease alive, and grants it the request's blocks."""
 
     def __init__(self, decode: Decode, kv: RemoteKV, settings: Settings, meter: Meter) -> None:
         self._decode, self._kv, self._settings, self._meter = decode, kv, settings, meter
-        self._patience = settings.timeout if kv.is_computed else settings.prefill_timeout
+        self._max_wait = settings.timeout if kv.is_computed else settings.prefill_timeout
         self._offer: Offer | None = None
         self._incoming: Incoming | None = None
         self.is_offered = False
@@ -128,7 +129,7 @@ class Remote:
         self._receipt: Offer | None = None
 
     @property
-    def has_let_go(self) -> bool:
+    def has_stopped_writing(self) -> bool:
         return not self._incoming or self._incoming.released
 
     def advance(self, blocks: Blocks | None) -> Received | None:
@@ -221,18 +222,18 @@ class Remote:
     def _check_deadlines(self, now: float) -> None:
         sources, waited = self._kv.sources, now - self._asked_at
         # A prefill that is not there at all deserves less patience than one that has a queue.
-        if not self._has_connected and waited >= min(self._settings.timeout, self._patience):
+        if not self._has_connected and waited >= min(self._settings.timeout, self._max_wait):
             if silent := [one for one in sources if not self._decode.is_connected(one)]:
                 raise PeerUnreachable(f"No handshake with {', '.join(silent)} in {waited:.0f} s.")
             self._has_connected = True
-        if waited >= self._patience:
-            raise Timeout(f"Prefill at {sources[0]} has not begun it in {self._patience:g} s.")
+        if waited >= self._max_wait:
+            raise Timeout(f"Prefill at {sources[0]} has not begun it in {self._max_wait:g} s.")
 
     def _grant(self, blocks: Blocks) -> None:
         assert self._offer
         self._incoming = self._offer.try_grant(blocks.ids, blocks.filled)
         assert self._incoming, "a grant of the caller's own blocks never waits"
-        self._incoming.fail_after(self._patience)
+        self._incoming.fail_after(self._max_wait)
 
     def _await_end(self) -> Received | None:
         incoming = self._incoming

@@ -19,7 +19,10 @@ log = logging.getLogger(__name__)
 
 
 class CacheCalls:
-    """For the model's thread, whose current stream the cache's copies are ordered after."""
+    """Starts the cache's calls, and reports those that have ended.
+
+    It is for the model's thread, because the cache's copies wait for that thread's CUDA stream.
+    """
 
     def __init__(
         self,
@@ -127,7 +130,7 @@ class CacheCalls:
 
 
 def name_of_weights(config: VllmConfig, options: Mapping[str, object]) -> str:
-    """Stored pages are keyed by this, so it must stay as the first release had it."""
+    """Stored pages are keyed by this, so it must stay as pdxfer 0.1.0 had it."""
     model = config.model_config
     rope = getattr(model.hf_text_config, "rope_parameters", None)
     return repr((options.get("weights"), model.quantization, rope))

@@ -18,7 +18,7 @@ from pdxfer.waiting import blocking
 
 log = logging.getLogger(__name__)
 
-# A decode of the first release knows a preemption by this very text.
+# A decode of pdxfer 0.1.0 knows a preemption by this very text.
 _PREEMPTED = "vLLM preempted the request"
 # The prompts of a list reach a server one by one, so for a moment one may lack its counterpart.
 _UNMATCHED_SECONDS = 0.5
@@ -41,7 +41,10 @@ class _Send:
 
 
 class Departures:
-    """For the model's thread."""
+    """Offers each prompt at its first chunk, and gives it each layer that the model has written.
+
+    All its methods are for the model's thread.
+    """
 
     def __init__(
         self, prefill: Prefill, tensors: Tensors, lease: float, meter: Meter, reports: ReportList
@@ -60,6 +63,7 @@ class Departures:
         self._queued[queued.number] = receipt_of(queued.name)
 
     def give_receipts(self) -> None:
+        """Tells each decode that asks that its request is in the queue. See `receipt_of`."""
         if self._queued:
             for name in set(self._prefill.wanted()).intersection(self._queued.values()):
                 self._prefill.send(name, [], 1).start_abort("it is only a receipt")
@@ -100,7 +104,7 @@ class Departures:
     def restart(self, number: int) -> None:
         """This is the one call that waits, as the step is about to overwrite the blocks."""
         out = self._sends[number].out
-        # One that decode has left stays as it is, or the next attempt would wait out a lease.
+        # A send that decode has left is kept, since a new offer would only wait out its lease.
         if not out.error or isinstance(out.error, Preempted):
             del self._sends[number]
         out.start_abort(_PREEMPTED, preempted=True)
@@ -142,7 +146,9 @@ class Departures:
         for name in self._prefill.wanted() if unasked else ():
             wanted[id_of(name)].append(name)
         for number, send in unasked:
-            for name in () if send.out.error else wanted[id_of(send.transfer.name)]:
+            if send.out.error:
+                continue
+            for name in wanted[id_of(send.transfer.name)]:
                 if now > send.unmatched_since.setdefault(name, now) + _UNMATCHED_SECONDS:
                     del send.unmatched_since[name]
                     self._reports.append((send.request_id, commands.Unmatched(number, name)))
@@ -168,7 +174,7 @@ class Departures:
         send.out.start_abort(why)
 
     def _send_again(self, send: _Send) -> None:
-        """A pipeline stage that heard of a preemption late has ended this rank's next attempt."""
+        """Offers a send again that another stage's late word of a preemption has ended."""
         send.out = self._offer(send.transfer)
         send.out.extend(send.block_ids)
         for layer in self._tensors.names:

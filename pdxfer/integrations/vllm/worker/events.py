@@ -51,10 +51,8 @@ class BlockEvents:
             return None
         part = copy.copy(prompt)
         part.parent_block_hash = prompt.block_hashes[first - 1] if first else None
-        part.token_ids, part.medium = (
-            prompt.token_ids[first * size : end * size],
-            _MEDIA[event.tier],
-        )
+        part.token_ids = prompt.token_ids[first * size : end * size]
+        part.medium = _MEDIA[event.tier]
         for field in _FIELDS_BY_BLOCK:
             if values := getattr(prompt, field, None):
                 setattr(part, field, values[first:end])

@@ -14,11 +14,11 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from pdxfer.cache.tiered import TieredCache
 from pdxfer.decode.api import Decode
 from pdxfer.integrations.vllm import commands, outcomes
-from pdxfer.integrations.vllm.commands import Command, Commands, Greeting, ReportList, Reports
+from pdxfer.integrations.vllm.commands import Command, Commands, Handshake, ReportList, Reports
 from pdxfer.integrations.vllm.metrics import Meter
 from pdxfer.integrations.vllm.settings import Settings
 from pdxfer.integrations.vllm.tensors import Tensors
-from pdxfer.integrations.vllm.worker.arrival import Arrival, Blocks, Remote
+from pdxfer.integrations.vllm.worker.arrival import Arrival, Blocks, RemotePrompt
 from pdxfer.integrations.vllm.worker.cache import CacheCalls, name_of_weights
 from pdxfer.integrations.vllm.worker.departures import Departures
 from pdxfer.integrations.vllm.worker.events import BlockEvents
@@ -27,12 +27,12 @@ from pdxfer.transport.control.addresses import Address
 
 log = logging.getLogger(__name__)
 
-# A fill that ends otherwise is a failed load, to which vLLM's kv_load_failure_policy applies.
+# A fill with any other outcome is a failed load, to which vLLM's kv_load_failure_policy applies.
 _NO_FAILED_LOAD = (outcomes.DONE, outcomes.CANCELLED, *outcomes.ALWAYS_COMPUTED_HERE)
 
 
 class WorkerHalf:
-    """For the model's thread. The roles do their work in its calls, and it waits for none."""
+    """Runs the scheduler's commands and collects the reports, all on the model's thread."""
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class WorkerHalf:
         self._pool = pool = self._tensors.pool_for_transfers()
         self._rank = pool.shard.pp_rank * pool.shard.tp_size + pool.shard.tp_rank
         self.meter = Meter(self._rank)
-        self.greeting = Greeting(self._rank, address=None, page_tokens=None)
+        self.handshake = Handshake(self._rank, address=None, page_tokens=None)
         self.departures: Departures | None = None
         self._decode: Decode | None = None
         self._cache: CacheCalls | None = None
@@ -64,10 +64,10 @@ class WorkerHalf:
 
     def before_forward(self, step: Commands) -> None:
         for request_id, command in step.commands:
-            self._obey(request_id, command)
+            self._run_command(request_id, command)
 
     def start_fills(self, step: Commands) -> None:
-        """Later than the other commands, so that vLLM's own writes to new blocks come first."""
+        """Fills start after the other commands, so that vLLM's writes to new blocks come first."""
         for request_id, command in step.commands:
             if isinstance(command, commands.Fill):
                 self._fill(request_id, command)
@@ -123,7 +123,7 @@ class WorkerHalf:
             self.meter.watch(prefill), self._tensors, settings.lease, self.meter, self._reports
         )
         advertised = get_ip() if host in ("0.0.0.0", "::") else host
-        self.greeting.address = str(Address(advertised, Address.parse(prefill.address).port))
+        self.handshake.address = str(Address(advertised, Address.parse(prefill.address).port))
 
     def _open_cache(self, given: Mapping[str, Any], opened: contextlib.ExitStack) -> None:
         # Every rank's cache gets the same calls, so the first one's events speak for all.
@@ -133,9 +133,9 @@ class WorkerHalf:
         full = {name for name in pool.spec.tables if pool.spec.table(name).kind == "full"}
         events = BlockEvents(cache.page_tokens, full) if publishes else None
         self._cache = CacheCalls(cache, self._tensors, events, self.meter, self._reports)
-        self.greeting.page_tokens = cache.page_tokens
+        self.handshake.page_tokens = cache.page_tokens
 
-    def _obey(self, request_id: str, command: Command) -> None:
+    def _run_command(self, request_id: str, command: Command) -> None:
         match command:
             case commands.Queued() if self.departures:
                 self.departures.queue(command)
@@ -149,21 +149,23 @@ class WorkerHalf:
                 self.departures.refuse(command)
             case commands.Ask(kv) if self._decode:
                 log.info("Request %r is the transfer %r.", request_id, kv.transfer.name)
-                remote = Remote(self._decode, kv, self._settings, self.meter)
+                remote = RemotePrompt(self._decode, kv, self._settings, self.meter)
                 self._arrivals[request_id] = arrival = Arrival(remote)
                 arrival.poll()  # It asks now, so that the answer comes during the forward pass.
             case commands.Cancel() if request_id in self._arrivals:
                 self._arrivals[request_id].cancel()
                 if not self._arrivals[request_id].blocks:
                     del self._arrivals[request_id]
+                    # No report follows, and this may be the last step of an idle engine.
+                    self.meter.is_due = True
             case commands.Lookup() if self._cache:
                 self._cache.look_up(request_id, command)
             case commands.Save() if self._cache:
                 self._cache.add_save(request_id, command)
             case commands.Reset(name) if self._cache:
                 self._cache.reset(name)
-            case commands.Greet():
-                self._reports.append(("", self.greeting))
+            case commands.AskForHandshakes():
+                self._reports.append(("", self.handshake))
 
     def _fill(self, request_id: str, fill: commands.Fill) -> None:
         arrival = self._arrivals.setdefault(request_id, Arrival(remote=None))
