@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from pdxfer.cache.host.pool import Buffers
+from pdxfer.cache.host.pages import Buffers
 
 _Shares = Sequence[tuple[str, str, int, str, list[int]]]
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pthread.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <condition_variable>
@@ -9,6 +10,7 @@
 #include <memory>
 #include <mutex>
 #include <thread>
+#include <tuple>
 #include <vector>
 
 namespace pdxfer {
@@ -18,26 +20,15 @@ class CopyThreads {
   explicit CopyThreads(int helpers) : size_(helpers) {}
 
   ~CopyThreads() {
-    {
-      std::lock_guard lock(mutex_);
-      closing_ = true;
-    }
-    wake_.notify_all();
-    for (std::thread& helper : helpers_) helper.join();
+    // A forked child has none of the helpers, and would wait for them for ever.
+    if (getpid() != process_) std::ignore = helpers_.release();
   }
 
   // Calls job(0) to job(count - 1), and returns when all have. Several threads may call it at once.
   // The caller works too, so it never waits for a helper that has no core to run on.
   void run(size_t count, const std::function<void(size_t)>& job) {
     auto batch = std::make_shared<Batch>(job, count);
-    if (count > 1 && size_ > 0) {
-      {
-        std::lock_guard lock(mutex_);
-        while (helpers_.size() < size_) helpers_.emplace_back([this] { help(); });
-        newest_ = batch;
-      }
-      wake_.notify_all();
-    }
+    if (count > 1 && size_ > 0 && getpid() == process_) helpers_->offer(batch, size_);
     batch->work();
     batch->wait();
   }
@@ -67,25 +58,51 @@ class CopyThreads {
     }
   };
 
-  void help() {
-    pthread_setname_np(pthread_self(), "pdxfer-copy");
-    std::unique_lock lock(mutex_);
-    while (true) {
-      wake_.wait(lock, [this] { return closing_ || (newest_ && newest_->has_work()); });
-      if (closing_) return;
-      std::shared_ptr<Batch> batch = newest_;
-      lock.unlock();
-      batch->work();
-      lock.lock();
+  class Helpers {
+   public:
+    ~Helpers() {
+      {
+        std::lock_guard lock(mutex_);
+        closing_ = true;
+      }
+      wake_.notify_all();
+      for (std::thread& thread : threads_) thread.join();
     }
-  }
+
+    // Wakes `count` threads for a batch, and starts those that are lacking.
+    void offer(std::shared_ptr<Batch> batch, size_t count) {
+      {
+        std::lock_guard lock(mutex_);
+        while (threads_.size() < count) threads_.emplace_back([this] { help(); });
+        newest_ = std::move(batch);
+      }
+      wake_.notify_all();
+    }
+
+   private:
+    void help() {
+      pthread_setname_np(pthread_self(), "pdxfer-copy");
+      std::unique_lock lock(mutex_);
+      while (true) {
+        wake_.wait(lock, [this] { return closing_ || (newest_ && newest_->has_work()); });
+        if (closing_) return;
+        std::shared_ptr<Batch> batch = newest_;
+        lock.unlock();
+        batch->work();
+        lock.lock();
+      }
+    }
+
+    std::mutex mutex_;
+    std::condition_variable wake_;
+    std::shared_ptr<Batch> newest_;
+    std::vector<std::thread> threads_;
+    bool closing_ = false;
+  };
 
   const size_t size_;
-  std::mutex mutex_;
-  std::condition_variable wake_;
-  std::shared_ptr<Batch> newest_;
-  std::vector<std::thread> helpers_;
-  bool closing_ = false;
+  const pid_t process_ = getpid();
+  std::unique_ptr<Helpers> helpers_ = std::make_unique<Helpers>();
 };
 
 }  // namespace pdxfer

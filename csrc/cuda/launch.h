@@ -14,10 +14,10 @@ constexpr int64_t kMostRows = 1 << 29;
 constexpr int64_t kMostRowBytes = 1 << 30;
 
 // The part of a block table that holds some tokens.
-struct Window {
+struct BlockSpan {
   int64_t first_index, blocks, first_position;
 
-  Window(const BlockTable& table, int64_t start, int64_t end)
+  BlockSpan(const BlockTable& table, int64_t start, int64_t end)
       : first_index((start - table.first_token) / table.block_size),
         blocks((end - 1 - table.first_token) / table.block_size - first_index + 1),
         first_position((start - table.first_token) % table.block_size) {}
@@ -57,10 +57,10 @@ inline uint32_t access_width(const CopyPlan& plan, const TensorCopy& given) {
 // one.
 inline Side make_side(const View& view, const BlockTable& table, const CopyPlan& plan,
                       uint64_t& address) {
-  const Window window(table, plan.start, plan.end);
-  int64_t block_size = table.block_size, position = window.first_position;
-  address = view.address + (table.ids ? 0 : window.first_index * view.block_stride);
-  if (window.blocks == 1) {
+  const BlockSpan used(table, plan.start, plan.end);
+  int64_t block_size = table.block_size, position = used.first_position;
+  address = view.address + (table.ids ? 0 : used.first_index * view.block_stride);
+  if (used.blocks == 1) {
     address += position * view.token_stride;
     block_size = plan.end - plan.start;
     position = 0;
@@ -69,7 +69,7 @@ inline Side make_side(const View& view, const BlockTable& table, const CopyPlan&
   return {view.block_stride,
           view.token_stride,
           view.head_stride,
-          table.ids ? id_address(table, window.first_index) : nullptr,
+          table.ids ? id_address(table, used.first_index) : nullptr,
           Divisor::by(block_size),
           uint32_t(position),
           table.narrow};

@@ -124,9 +124,9 @@ void Launcher::add_kernels(const CopyPlan& plan, bool host) {
 
 // Points the table at the GPU's copy of the ids that these tokens need. False if they do not fit.
 bool Launcher::carry_ids(BlockTable& table, int64_t start, int64_t end) {
-  const Window window(table, start, end);
-  table.ids = ids_.add(id_address(table, window.first_index), window.blocks * id_bytes(table));
-  table.first_token += window.first_index * table.block_size;
+  const BlockSpan used(table, start, end);
+  table.ids = ids_.add(id_address(table, used.first_index), used.blocks * id_bytes(table));
+  table.first_token += used.first_index * table.block_size;
   return table.ids;
 }
 
@@ -189,12 +189,12 @@ void Launcher::stage_slab(const CopyPlan& pages, const Slab& slab) {
     // With a page as one token of one row, the planner merges the adjacent pages.
     const TensorCopy whole{
         {buffer, slab.extent, 0, 0}, {slab.address, slab.block_stride, 0, 0}, 1, slab.extent};
-    const Window window(pages.dst, start, end);
+    const BlockSpan used(pages.dst, start, end);
     const CopyPlan drain{{&whole, 1},
-                         {nullptr, 1, window.first_index},
+                         {nullptr, 1, used.first_index},
                          {pages.dst.ids, 1, 0, pages.dst.narrow},
-                         window.first_index,
-                         window.first_index + window.blocks};
+                         used.first_index,
+                         used.first_index + used.blocks};
     make_wait(drain_stream_.get(), stage.filled);
     for_each_run(drain, [&](const Run& run) { copy_async(run, drain_stream_.get()); });
     record(stage.drained, drain_stream_.get());

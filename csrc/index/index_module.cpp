@@ -143,8 +143,10 @@ void bind_index(nb::module_& module) {
           "learn",
           [](Self self, const PageIds& ids, bool is_load) { self.learn(held(self, ids), is_load); },
           Unlocked())
-      .def("oldest",
-           [](Self self, int64_t count) { return ids_from([&] { return self.oldest(count); }); })
+      .def("next_to_evict",
+           [](Self self, int64_t count) {
+             return ids_from([&] { return self.next_to_evict(count); });
+           })
       .def("keys",
            [](Self self, const PageIds& ids) {
              std::vector<Key> keys;

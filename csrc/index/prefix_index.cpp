@@ -126,10 +126,10 @@ PrefixIndex::Ids PrefixIndex::reserve(int64_t count, bool evict) {
   Lock lock(*this);
   Ids ids(std::clamp<int64_t>(count, 0, evict ? header_->idle : header_->free));
   for (int64_t& id : ids) {
-    id = header_->free ? pages_[size_ + kFreeQueue].newer : least_worth();
+    id = header_->free ? pages_[size_ + kFreeQueue].newer : least_valuable();
     hold(id);
     if (pages_[id].state == State::cached) {
-      unlist(id, State::filling);
+      remove_key(id, State::filling);
       ++header_->evicted;
     }
     pages_[id].state = State::filling;
@@ -154,7 +154,7 @@ PrefixIndex::Ids PrefixIndex::publish(IdSpan ids, std::span<const Key> keys, uin
       page.uses = uses;
       page.group = 0;
       page.state = State::cached;
-      list(ids[i]);
+      insert_key(ids[i]);
       record(Change::stored, page.key);
       model_.tick();
     }
@@ -181,10 +181,10 @@ void PrefixIndex::learn(IdSpan ids, bool is_load) {
   for (size_t i = 0; i < ids.size(); ++i) pages_[ids[i]].group = groups[i];
 }
 
-PrefixIndex::Ids PrefixIndex::oldest(int64_t count) {
+PrefixIndex::Ids PrefixIndex::next_to_evict(int64_t count) {
   Lock lock(*this);
   Ids ids(std::clamp<int64_t>(count, 0, header_->idle - header_->free));
-  for (int64_t& id : ids) hold(id = least_worth());
+  for (int64_t& id : ids) hold(id = least_valuable());
   return ids;
 }
 
@@ -208,7 +208,7 @@ void PrefixIndex::evict(IdSpan ids) {
   Lock lock(*this);
   for (int64_t id : ids) {
     if (pages_[id].state == State::cached && pages_[id].holders == me_ && holds_[id] == 1) {
-      unlist(id, State::stale);
+      remove_key(id, State::stale);
       ++header_->evicted;
     }
     let_go(id);
@@ -278,12 +278,12 @@ int32_t PrefixIndex::find(const Key& key) {
   return id;
 }
 
-void PrefixIndex::list(int32_t id) {
+void PrefixIndex::insert_key(int32_t id) {
   pages_[id].next_in_bucket = std::exchange(bucket(pages_[id].key), id);
   ++header_->cached;
 }
 
-void PrefixIndex::unlist(int32_t id, State next) {
+void PrefixIndex::remove_key(int32_t id, State next) {
   pages_[id].state = next;
   int32_t* link = &bucket(pages_[id].key);
   while (*link != id) link = &pages_[*link].next_in_bucket;
@@ -293,7 +293,7 @@ void PrefixIndex::unlist(int32_t id, State next) {
 }
 
 // There must be a cached page that nobody holds.
-int32_t PrefixIndex::least_worth() {
+int32_t PrefixIndex::least_valuable() {
   int32_t oldest = kNone, least = kNone;
   float worth_of_oldest = 0, worth_of_least = 0;
   for (int group = 0; group < ReuseModel::kGroups; ++group) {
@@ -357,7 +357,7 @@ void PrefixIndex::rebuild() {
   header_->free = header_->cached = header_->idle = 0;
   std::vector<int32_t> idle;
   for (int32_t id = size_; id-- > 0;) {
-    if (pages_[id].state == State::cached) list(id);
+    if (pages_[id].state == State::cached) insert_key(id);
     if (!pages_[id].holders) idle.push_back(id);
   }
   std::ranges::stable_sort(idle, {}, [&](int32_t id) { return pages_[id].released_at; });

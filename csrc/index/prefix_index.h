@@ -69,7 +69,7 @@ class PrefixIndex {
   // Tells the model that a prompt's pages, in order, were loaded or saved.
   void learn(IdSpan ids, bool is_load);
   // The pages that eviction would take first.
-  Ids oldest(int64_t count);
+  Ids next_to_evict(int64_t count);
   Key key(int64_t id) const { return pages_[id].key; }
   // Adds a hold to pages that this member holds. It takes one more release to end.
   void hold_again(IdSpan ids);
@@ -94,7 +94,8 @@ class PrefixIndex {
   static constexpr int kFreeQueue = ReuseModel::kGroups, kQueues = kFreeQueue + 1;
 
   struct Page {
-    // The truth. `state` changes in one store, after the key that it vouches for.
+    // These fields stay right whenever a member is killed: `state` changes in one store, and
+    // becomes `cached` only after the key is written.
     Key key;
     std::atomic<State> state;
     uint32_t uses;
@@ -102,7 +103,7 @@ class PrefixIndex {
     uint64_t released_at;
     uint32_t idle_since;  // in the model's time
     uint8_t group;
-    // Derived, and rebuilt after a death.
+    // These follow from the others, and are rebuilt after a member has been killed.
     int32_t next_in_bucket, older, newer;
   };
 
@@ -118,9 +119,9 @@ class PrefixIndex {
 
   int32_t& bucket(const Key& key);
   int32_t find(const Key& key);
-  void list(int32_t id);
-  void unlist(int32_t id, State next);
-  int32_t least_worth();
+  void insert_key(int32_t id);
+  void remove_key(int32_t id, State next);
+  int32_t least_valuable();
   void enqueue(int32_t id);
   void dequeue(int32_t id);
   void hold(int32_t id);

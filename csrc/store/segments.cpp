@@ -69,7 +69,7 @@ Entry Segments::begin(const Table& table, uint64_t created_at) {
   // Of segments that were used at the same time, the newest sorts first. That evicts the ends of
   // prompts first even where file times are whole seconds, as on 3FS.
   const Entry entry{wall_clock(), hex(~created_at) + hex(random_number()), bytes,
-                    table.shelf.fingerprint};
+                    table.page_folder.fingerprint};
   if (cap_ && bytes > *cap_) {
     throw std::runtime_error("a page takes " + std::to_string(bytes) + " bytes, and max_bytes is " +
                              std::to_string(*cap_));
@@ -110,7 +110,7 @@ bool Segments::book(Tally& tally, const Entry& entry) {
 // Gives an evicted segment's room and data file to a new one, if that room is enough. Writing over
 // blocks is much quicker than freeing them, which a disk may be told of, and allocating others.
 // A reader that still has the file open finds wrong checksums, and has a miss.
-bool Segments::hand_over(const Entry& evicted, const Entry& heir, uint64_t data_bytes) {
+bool Segments::hand_over(const Entry& evicted, const Entry& successor, uint64_t data_bytes) {
   const std::string data = data_path(evicted.segment);
   const auto status = status_of(data);
   // A second link would be somebody's copy of the store.
@@ -120,8 +120,8 @@ bool Segments::hand_over(const Entry& evicted, const Entry& heir, uint64_t data_
   const File freed_after_the_lock(writing_path(evicted), O_RDONLY);
   Tally tally(root_);
   tally.remove(evicted.bytes);
-  if (!book(tally, heir)) return false;
-  move_file(data, data_path(heir.segment));
+  if (!book(tally, successor)) return false;
+  move_file(data, data_path(successor.segment));
   remove_file(writing_path(evicted));
   return true;
 }
@@ -166,7 +166,7 @@ size_t Segments::remove_names(const Entry& entry) {
     const bool has_every_name = own.st_nlink == table.keys.size() + 1;
     size_t removed = 0;
     for (const auto& key : table.keys) {
-      const std::string name = table.shelf.name(key);
+      const std::string name = table.page_folder.name(key);
       removed += has_every_name ? remove_file(page_path(name)) : remove_name(name, table.segment);
     }
     return removed;
@@ -282,7 +282,7 @@ void Segments::maintain() {
   {
     Tally tally(root_);
     if (!is_recount_due(tally, *cap_)) return;
-    // This tells the other processes that the recount is seen to.
+    // This tells the other processes that they need not recount too.
     if (tally.counted_at) tally.counted_at = wall_clock();
     tally.added_at_count = tally.added;
     tally.save();

@@ -71,7 +71,7 @@ class Segments {
  private:
   bool book(Tally& tally, const Entry& entry);
   std::optional<Entry> claim_least_used();
-  bool hand_over(const Entry& evicted, const Entry& heir, uint64_t data_bytes);
+  bool hand_over(const Entry& evicted, const Entry& successor, uint64_t data_bytes);
   std::optional<Entry> take_oldest();
   // Visits the queue's innermost folders, oldest first, while `visit` returns true.
   void walk_queue(const std::function<bool(const std::set<Entry>&)>& visit);

@@ -45,9 +45,9 @@ void expect_bytes(uint64_t found, uint64_t wanted) {
   throw Damaged("it has " + std::to_string(found) + " bytes, not " + std::to_string(wanted));
 }
 
-size_t slot_in(const Table& table, const Shelf& shelf, const std::string& key) {
+size_t slot_in(const Table& table, const PageFolder& page_folder, const std::string& key) {
   const auto slot = table.slot_of(key);
-  if (!slot || table.shelf != shelf) throw Damaged("its header is not this page's");
+  if (!slot || table.page_folder != page_folder) throw Damaged("its header is not this page's");
   return *slot;
 }
 
@@ -92,7 +92,7 @@ class Store::Finder {
       return Place{table_, *slot, {}};
     }
     if (auto place = find_in_segment(key)) return place;
-    const std::string name = share_.shelf.version_1_name(key);
+    const std::string name = share_.page_folder.version_1_name(key);
     const auto status = status_of(store_.segments.page_path(name));
     try {
       if (!status) return std::nullopt;
@@ -106,14 +106,14 @@ class Store::Finder {
 
  private:
   std::optional<Place> find_in_segment(const std::string& key) {
-    const std::string name = share_.shelf.name(key);
+    const std::string name = share_.page_folder.name(key);
     const File file(store_.segments.page_path(name), O_RDONLY);
     if (!file && is_absent()) return std::nullopt;
     has_every_name_ = false;
     table_ = nullptr;
     try {
       table_ = std::make_shared<Table>(Table::read(file));
-      const size_t slot = slot_in(*table_, share_.shelf, key);
+      const size_t slot = slot_in(*table_, share_.page_folder, key);
       expect_bytes(table_->page_bytes, share_.page_bytes);
       const std::string path = store_.segments.data_path(table_->segment);
       const auto data = status_of(path);
@@ -146,7 +146,8 @@ Flags Store::exists(const Shares& shares, const Keys& keys, bool leading) {
     Finder finder(*this, share);
     for (size_t page = 0; page < there.size(); ++page) {
       if (!there[page] || finder.find(keys[page])) continue;
-      leading ? there.resize(page) : void(there[page] = false);
+      there[page] = false;
+      if (leading) there.resize(page);
     }
   }
   return there;
@@ -200,7 +201,7 @@ void Store::read(const Read& job, const Keys& keys, Channel& channel, Flags& who
   const auto damaged = [&](size_t page, const std::string& why) {
     miss(page);
     if (was_evicted()) return;
-    discard(table ? share.shelf.name(keys[page]) : job.first.version_1_name, table, why);
+    discard(table ? share.page_folder.name(keys[page]) : job.first.version_1_name, table, why);
   };
   try {
     std::string header(table ? 0 : kDiskBlock, '\0');
@@ -256,8 +257,8 @@ Flags Store::put(const Shares& shares, const Keys& keys) {
       failure = job.failure;
       for (const size_t page : job.pages) stored[page] = false;
     } else if (!job.queue_folder.empty()) {
-      const std::string shelf = folder_of(segments.page_path(job.share->shelf.name("")));
-      folders.insert({job.queue_folder, shelf, segments.data_path("")});
+      const std::string names = folder_of(segments.page_path(job.share->page_folder.name("")));
+      folders.insert({job.queue_folder, names, segments.data_path("")});
     }
   }
   for (const auto& folder : folders) sync_folder(folder);
@@ -271,7 +272,7 @@ Flags Store::put(const Shares& shares, const Keys& keys) {
 void Store::write(Write& job, const Keys& keys, Channel& channel) {
   const Share& share = *job.share;
   // The segment has no name yet. One of the same length lets `begin` size the table.
-  Table table{hex(0) + hex(0), share.shelf, share.page_bytes, {}, {}};
+  Table table{hex(0) + hex(0), share.page_folder, share.page_bytes, {}, {}};
   for (const size_t page : job.pages) {
     table.keys.push_back(keys[page]);
     table.checksums.push_back(checksum_of(share, page));
@@ -313,14 +314,14 @@ void Store::write(Write& job, const Keys& keys, Channel& channel) {
 
 // Returns how many of the pages had no name yet.
 size_t Store::give_names(const Share& share, const Table& table, const File& file) {
-  const std::string about = segments.page_path(share.shelf.fingerprint + "/about.json");
+  const std::string about = segments.page_path(share.page_folder.fingerprint + "/about.json");
   if (const auto status = status_of(about); !status || !status->st_size) {
     create_file(about, O_WRONLY).write_start(share.about);
     if (!status_of(segments.page_path("../pdxfer.json"))) lacks_marker_ = true;
   }
   size_t named = 0;
   for (const auto& key : table.keys) {
-    const std::string path = segments.page_path(table.shelf.name(key));
+    const std::string path = segments.page_path(table.page_folder.name(key));
     if (with_folders(path, [&] { return !link(file.path().c_str(), path.c_str()); })) {
       ++named;
     } else if (errno == EPERM || errno == EOPNOTSUPP || errno == ENOSYS || errno == EMLINK) {
@@ -354,9 +355,9 @@ void Store::with_data(const std::string& path, int flags,
   }
 }
 
-std::optional<std::string> Store::verify(const Shelf& shelf, const std::string& key,
+std::optional<std::string> Store::verify(const PageFolder& page_folder, const std::string& key,
                                          bool version_1) {
-  const std::string name = version_1 ? shelf.version_1_name(key) : shelf.name(key);
+  const std::string name = version_1 ? page_folder.version_1_name(key) : page_folder.name(key);
   const File named(segments.page_path(name), O_RDONLY);
   const auto was_evicted = [&] { return !status_of(named.path()) && is_absent(); };
   try {
@@ -370,7 +371,7 @@ std::optional<std::string> Store::verify(const Shelf& shelf, const std::string& 
       stored = version_1_checksum(named.read_start(kDiskBlock), name, bytes);
     } else {
       const Table table = Table::read(named);
-      const size_t slot = slot_in(table, shelf, key);
+      const size_t slot = slot_in(table, page_folder, key);
       path = segments.data_path(table.segment);
       bytes = table.page_bytes, offset = slot * bytes, stored = table.checksums[slot];
     }

@@ -27,9 +27,10 @@ struct PartMemory {
   size_t pieces, piece_bytes;
 };
 
-// What one shelf has of each page. A page is there only if all of its shares are.
+// The parts of each page that are stored in one PageFolder. A page is there only if all of its
+// shares are.
 struct Share {
-  Shelf shelf;
+  PageFolder page_folder;
   uint64_t page_bytes;
   std::string about;              // what the fingerprint stands for, for people
   std::vector<PartMemory> parts;  // only for `put` and `get`
@@ -48,7 +49,8 @@ class Store {
   Flags get(const Shares& shares, const Keys& keys);
   void touch(const Shares& shares, const Keys& keys);
   // Reads a page, and says what is wrong with it. Nothing is, if it has gone.
-  std::optional<std::string> verify(const Shelf& shelf, const std::string& key, bool version_1);
+  std::optional<std::string> verify(const PageFolder& page_folder, const std::string& key,
+                                    bool version_1);
 
   std::vector<std::string> take_warnings();
   // Whether a `put` has found the folder without its pdxfer.json since the last call.

@@ -62,11 +62,11 @@ Digest checksum_of(std::string_view bytes) {
 
 }  // namespace
 
-std::string Shelf::name(const std::string& key) const {
+std::string PageFolder::name(const std::string& key) const {
   return fingerprint + "/" + suffix + "/" + hex(key) + ".page";
 }
 
-std::string Shelf::version_1_name(const std::string& key) const {
+std::string PageFolder::version_1_name(const std::string& key) const {
   return fingerprint + "/" + hex(key.substr(0, 1)) + "/" + hex(key) + "." + suffix + ".page";
 }
 
@@ -82,13 +82,14 @@ Table Table::read(const File& file) {
   Table table;
   table.page_bytes = reader.value<uint64_t>();
   table.segment = reader.text();
-  table.shelf = {reader.text(), reader.text()};
+  table.page_folder = {reader.text(), reader.text()};
   while (!reader.rest().empty()) {
     table.keys.push_back(reader.text());
     table.checksums.push_back(reader.value<Digest>());
   }
-  if (!is_plain_name(table.segment) || !is_plain_name(table.shelf.fingerprint) ||
-      !is_plain_name(table.shelf.suffix) || !table.page_bytes || table.page_bytes % kDiskBlock) {
+  if (!is_plain_name(table.segment) || !is_plain_name(table.page_folder.fingerprint) ||
+      !is_plain_name(table.page_folder.suffix) || !table.page_bytes ||
+      table.page_bytes % kDiskBlock) {
     throw Damaged("its table makes no sense");
   }
   return table;
@@ -97,7 +98,8 @@ Table Table::read(const File& file) {
 std::string Table::encode() const {
   std::string body, out(kTableMagic);
   append(body, page_bytes);
-  for (const auto* text : {&segment, &shelf.fingerprint, &shelf.suffix}) append_text(body, *text);
+  for (const auto* text : {&segment, &page_folder.fingerprint, &page_folder.suffix})
+    append_text(body, *text);
   for (size_t slot = 0; slot < keys.size(); ++slot) {
     append_text(body, keys[slot]);
     append(body, checksums[slot]);

@@ -16,14 +16,14 @@ struct Damaged : std::runtime_error {
   using runtime_error::runtime_error;
 };
 
-// The pages of one fingerprint that have the same layers and heads.
-struct Shelf {
+// The folder that names the pages of one fingerprint with the same layers and heads.
+struct PageFolder {
   std::string fingerprint, suffix;
 
   // Where a page is named, below the folder `pages`.
   std::string name(const std::string& key) const;
   std::string version_1_name(const std::string& key) const;
-  bool operator==(const Shelf&) const = default;
+  bool operator==(const PageFolder&) const = default;
 };
 
 // Says which pages a segment's data file has, one after the other.
@@ -31,7 +31,7 @@ struct Table {
   static constexpr size_t kMostPages = 128;
 
   std::string segment;
-  Shelf shelf;
+  PageFolder page_folder;
   uint64_t page_bytes = 0;
   std::vector<std::string> keys;
   std::vector<Digest> checksums;

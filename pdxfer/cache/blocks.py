@@ -57,7 +57,7 @@ class Blocks:
         for table, blocks in table_blocks.items():
             sharing[memories[table] if memories else table][table] = blocks
         self._tables: dict[str, _TableClaims] = {}
-        # Of each memory, the table with the largest blocks.
+        # For each memory, the table over it that has the largest blocks.
         self._memories: list[_TableClaims] = []
         for counts in sharing.values():
             most = max(counts.values())
@@ -73,8 +73,9 @@ class Blocks:
         self.total = min(table_blocks.values())
         self.quarantined = 0
         self.state_tokens: dict[str, dict[int, int]] = defaultdict(dict)
-        """By table and block, the number of tokens that a state comes after, where its writer has
-        said so. An entry is dropped when its block changes hands."""
+        """By table and block, the number of tokens that a state comes after, or up to which a
+        window's block is written, where the writer has said so. An entry is dropped when its block
+        changes hands."""
         self.arrived_states: dict[str, dict[int, int]] = defaultdict(dict)
         """The same, as a transfer or a load left it. An engine may since have advanced the state
         in place, so this is a reason to refuse another length, and proves nothing."""
@@ -84,10 +85,7 @@ class Blocks:
         self._lines: dict[str | None, OrderedDict[Signal, None]] = defaultdict(OrderedDict)
         """By table, the callers that wait for blocks. Only the first of a line is ever woken."""
         self.on_free: set[Callable[[], None]] = set()
-
-    @property
-    def free_count(self) -> int:
-        return self.free_in(None)
+        """These are called whenever blocks may have become free."""
 
     def total_in(self, table: str | None) -> int:
         return self.total if table is None else self._named(table)[0].blocks
@@ -203,7 +201,7 @@ class Blocks:
         return hold
 
     def watch(self, ids: Mapping[str, Ids]) -> "Watch":
-        """For a user of blocks that cannot hold them, because nothing tells it when it is done."""
+        """Watches blocks for a user that cannot hold them, since it never learns of its own end."""
         watch = Watch()
         for table, some in ids.items():
             one = self._tables[table]
@@ -265,7 +263,7 @@ class Blocks:
                 for one in self._named(table):
                     units = one.units(some).tolist()
                     for watch in self._watches:
-                        watch.notice(one.claims, units)
+                        watch.note_change(one.claims, units)
                     for name, known in (*self.state_tokens.items(), *self.arrived_states.items()):
                         if known and (state := self._tables[name]).claims is one.claims:
                             for unit in units:
@@ -300,10 +298,10 @@ class Watch:
 
     def __init__(self) -> None:
         self.lost: int | None = None
-        """One of the blocks that has, set before the call that took it returns."""
+        """A block that has changed hands. It is set before the call that took it returns."""
         self.ids_by_unit: dict[BlockClaims, dict[int, int]] = defaultdict(dict)
 
-    def notice(self, claims: BlockClaims, units: list[int]) -> None:
+    def note_change(self, claims: BlockClaims, units: list[int]) -> None:
         if self.lost is None and (watched := self.ids_by_unit.get(claims)):
             self.lost = next((watched[unit] for unit in units if unit in watched), None)
 
@@ -318,6 +316,7 @@ class Hold:
         self._quarantined = 0
 
     def quarantine(self, on: bool) -> None:
+        """Changes only what the pool counts as quarantined. The blocks are held either way."""
         if not on and not self._quarantined:
             return
         count = len(set().union(*(ids.tolist() for ids in self.ids.values()))) if on else 0
@@ -326,7 +325,7 @@ class Hold:
             self._quarantined = count
 
     def lift(self) -> None:
-        """May be called twice."""
+        """Ends the hold. May be called twice."""
         self.quarantine(False)
         if self.owns:
             self._blocks._change_hands(self.ids)
@@ -356,7 +355,7 @@ class ReadHold:
             self._held.append((one.claims, units))
 
     def lift(self) -> None:
-        """May be called twice."""
+        """Ends the hold. May be called twice."""
         while self._held:
             claims, units = self._held.pop()
             claims.remove_reader(units)

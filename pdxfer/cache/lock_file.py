@@ -1,6 +1,5 @@
 """Locks between processes that a forked child does not inherit."""
 
-import fcntl
 import os
 from pathlib import Path
 from typing import Self
@@ -40,21 +39,8 @@ class LockFile:
         """Sets fcntl's F_RDLCK, F_WRLCK or F_UNLCK, unless another holder is in the way."""
         return try_lock_byte(self.fd, byte, kind)
 
-    def try_flock(self) -> bool:
-        """Locks the whole file until `close`, unless another holder has it."""
-        try:
-            fcntl.flock(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        return True
-
     def close(self) -> None:
         """May be called twice. Unlock bytes first, in case a fork is under way."""
-        if self.fd >= 0:
-            fcntl.flock(self.fd, fcntl.LOCK_UN)
-            self._forget()
-
-    def _forget(self) -> None:
         fd, self.fd = self.fd, -1
         _open_files.discard(self)
         if fd >= 0:
@@ -68,7 +54,7 @@ def _count_fork(step: str) -> None:
 def _close_in_child() -> None:
     _forks["ended"] = _forks["begun"]
     for file in list(_open_files):
-        file._forget()
+        file.close()
 
 
 os.register_at_fork(

@@ -13,7 +13,7 @@ from pdxfer.cache.layout.planner import BlockTables, Ids, View, as_ids
 from pdxfer.cache.layout.shard import Shard
 from pdxfer.cache.layout.spec import MAX_TOKENS, KVSpec, TensorSpec
 from pdxfer.cache.layout.tables import PLACEHOLDER, Table, ids_by_table, tables_of
-from pdxfer.cache.memory.host_memory import HostMemory
+from pdxfer.cache.memory.host_memory import ALIGNMENT, HostMemory, aligned
 from pdxfer.checks import as_integer, seconds, torch_device, whole_number
 from pdxfer.errors import (
     InvalidArgument,
@@ -24,7 +24,6 @@ from pdxfer.errors import (
 )
 
 MAX_BLOCKS = 1 << 28
-_TENSOR_ALIGNMENT = 4096
 _CACHE_LINE = 64
 _AXIS_NAMES = {"B": "blocks", "H": "heads", "N": "tokens", "D": "dim"}
 
@@ -111,7 +110,7 @@ class KVPool:
 
         `blocks` is the count for every table, or a dict of counts by table.
         """
-        self._place(spec, shard)
+        self._set_rank(spec, shard)
         places, size = self._lay_out(self._block_counts(blocks))
         device = usable_device(device)
         shared = HostMemory.allocate(size, "pool") if device.type == "cpu" else None
@@ -119,7 +118,7 @@ class KVPool:
         tensors: dict[int, dict[str, torch.Tensor]] = {layer: {} for layer in self.layers}
         for place in places:
             tensors[place.layer][place.tensor.name] = place.view_of(buffer)
-        self._adopt(list(tensors.values()), shared, device, isinstance(blocks, Mapping))
+        self._use_tensors(list(tensors.values()), shared, device, isinstance(blocks, Mapping))
 
     @classmethod
     def wrap(cls, spec: KVSpec, layers: Sequence[Layer], shard: Shard | None = None) -> "KVPool":
@@ -127,8 +126,8 @@ class KVPool:
         if not isinstance(layers, Sized):
             raise InvalidArgument(f"layers is a {type(layers).__name__}, and must be a list.")
         pool = cls.__new__(cls)
-        pool._place(spec, shard)
-        pool._adopt(layers, None, torch.device("cpu"), counted_by_table=False)
+        pool._set_rank(spec, shard)
+        pool._use_tensors(layers, None, torch.device("cpu"), counted_by_table=False)
         return pool
 
     def layer(self, layer: int) -> dict[str, torch.Tensor]:
@@ -137,7 +136,7 @@ class KVPool:
 
     @property
     def free_blocks(self) -> int:
-        return self._memory.blocks.free_count
+        return self._memory.blocks.free_in(None)
 
     @property
     def quarantined_blocks(self) -> int:
@@ -145,9 +144,11 @@ class KVPool:
         return self._memory.blocks.quarantined
 
     def blocks_in(self, table: str) -> int:
+        """How many blocks one table has."""
         return self._memory.blocks.total_in(table)
 
     def free_blocks_in(self, table: str) -> int:
+        """How many blocks of one table are neither allocated nor held."""
         return self._memory.blocks.free_in(table)
 
     def alloc(self, count: int, table: str | None = None) -> list[int]:
@@ -184,7 +185,7 @@ class KVPool:
         else:
             self._memory.free(as_ids(block_ids))
 
-    def _place(self, spec: KVSpec, shard: Shard | None) -> None:
+    def _set_rank(self, spec: KVSpec, shard: Shard | None) -> None:
         if not isinstance(spec, KVSpec) or not isinstance(shard, Shard | None):
             raise InvalidArgument(f"A pool needs a KVSpec and a Shard, not {spec!r} and {shard!r}.")
         self.spec, self.shard = spec, shard or Shard()
@@ -237,23 +238,23 @@ class KVPool:
                     overlaid[memory][table].append(place)
                 else:
                     place.offset, place.block_stride = size, place.block_bytes
-                    size += _aligned(counts[table] * place.block_bytes, _TENSOR_ALIGNMENT)
+                    size += aligned(counts[table] * place.block_bytes)
         for tables in overlaid.values():
             if len(sizes := {counts[table] for table in tables}) > 1:
                 raise InvalidArgument(
                     f"The tables {list(tables)} lie over the same memory, and have the block "
                     f"counts {sorted(sizes)}. Give them the same."
                 )
-            stride = max(sum(_aligned(p.block_bytes) for p in held) for held in tables.values())
+            stride = max(sum(place.padded_bytes for place in held) for held in tables.values())
             for held in tables.values():
                 offset = size
                 for place in held:
                     place.offset, place.block_stride = offset, stride
-                    offset += _aligned(place.block_bytes)
-            size += _aligned(sizes.pop() * stride, _TENSOR_ALIGNMENT)
-        return places, max(size, _TENSOR_ALIGNMENT)
+                    offset += place.padded_bytes
+            size += aligned(sizes.pop() * stride)
+        return places, max(size, ALIGNMENT)
 
-    def _adopt(
+    def _use_tensors(
         self,
         layers: Sequence[Layer],
         shared: HostMemory | None,
@@ -267,9 +268,6 @@ class KVPool:
         self._tensors: dict[int, dict[str, torch.Tensor]] = {}
         views: dict[int, dict[str, View]] = {layer: {} for layer in self.layers}
         table_blocks: dict[str, int] = {}
-        # Tables have the same label if the spec says so, or if they start at the same address.
-        labels: dict[str, object] = {}
-        table_at: dict[int, str] = {}
         for layer, given in zip(self.layers, layers, strict=True):
             self._tensors[layer] = self._own_tensors(layer, given)
             for tensor in self.spec.layer(layer).tensors:
@@ -280,11 +278,6 @@ class KVPool:
                         f"Layer {layer}'s {tensor.name} has {view.blocks} blocks, and the tensors "
                         f"before it in the same block table have {blocks}."
                     )
-                ours = labels.setdefault(table, self.spec.table(table).memory or object())
-                first = table_at.setdefault(view.address, table)
-                if first != table and table_blocks[first] == blocks and labels[first] != ours:
-                    kept, dropped = sorted((ours, labels[first]), key=lambda x: type(x) is not str)
-                    labels = {name: kept if x == dropped else x for name, x in labels.items()}
         devices = {tensor.device for held in self._tensors.values() for tensor in held.values()}
         if len(devices) > 1:
             raise Unsupported(f"A pool is on one device, not on {sorted(map(str, devices))}.")
@@ -292,6 +285,7 @@ class KVPool:
         if self.device.type == "cuda":
             # Peers write on other streams, and must not race with the zeroing of new tensors.
             torch.cuda.current_stream(self.device).synchronize()
+        labels = self._memory_labels(views)
         # A pipeline stage may have no layer with a cache, and then has no block to give.
         record = Blocks(table_blocks or {"full": 0}, labels)
         self.blocks = record.total
@@ -306,6 +300,21 @@ class KVPool:
             overlaid=overlaid,
             allocates_by_table=counted_by_table or overlaid or uneven,
         )
+
+    def _memory_labels(self, views: Mapping[int, Mapping[str, View]]) -> dict[str, object]:
+        """A label for each table, which is the same for tables that lie over the same memory.
+
+        They do if the spec says so, or if two of their tensors have the same address and blocks.
+        """
+        labels = {name: self.spec.table(name).memory or object() for name in self._tables}
+        first_at: dict[tuple[int, int], str] = {}
+        for layer in self.layers:
+            for tensor in self.spec.layer(layer).tensors:
+                table, view = self.spec.table_of(layer, tensor), views[layer][tensor.name]
+                first = first_at.setdefault((view.address, view.blocks), table)
+                if (dropped := labels[table]) != (kept := labels[first]):
+                    labels = {name: kept if one == dropped else one for name, one in labels.items()}
+        return labels
 
     def _own_tensors(self, layer: int, given: Layer) -> dict[str, torch.Tensor]:
         names = [tensor.name for tensor in self.spec.layer(layer).tensors]
@@ -354,15 +363,16 @@ class _Place:
     def block_bytes(self) -> int:
         return math.prod(self.shape[1:]) * self.tensor.torch_dtype.itemsize
 
+    @property
+    def padded_bytes(self) -> int:
+        """What a block takes where other tensors lie beside it."""
+        return aligned(self.block_bytes, _CACHE_LINE)
+
     def view_of(self, buffer: torch.Tensor) -> torch.Tensor:
         blocks = buffer[self.offset :].as_strided(
             (self.shape[0], self.block_bytes), (self.block_stride, 1)
         )
         return blocks.view(self.tensor.torch_dtype).view(self.shape)
-
-
-def _aligned(nbytes: int, alignment: int = _CACHE_LINE) -> int:
-    return nbytes + -nbytes % alignment
 
 
 def _are_the_same(given: Layer, owned: Layer) -> bool:

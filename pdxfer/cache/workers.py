@@ -4,8 +4,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
-from functools import partial
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from pdxfer.errors import InvalidState
@@ -41,16 +40,6 @@ class Workers:
             self._jobs.put((future, job))
         return future
 
-    def map(self, job: Callable[[int], T], count: int) -> list[T]:
-        """Runs job(0) to job(count - 1). Returns or raises only once all have ended."""
-        futures = []
-        try:
-            for at in range(count):
-                futures.append(self.submit(partial(job, at)))
-        finally:
-            wait(futures)
-        return [future.result() for future in futures]
-
     def unfinished(self) -> list[Future[Any]]:
         with self._lock:
             return [future for future in self._unfinished if not future.done()]
@@ -83,13 +72,3 @@ class Workers:
         with self._lock:
             self._unfinished.discard(future)
         return True
-
-
-def poll(attempt: Callable[[], bool], timeout: float) -> bool:
-    """For locks between processes, which have no timed wait."""
-    deadline = time.monotonic() + timeout
-    while not attempt():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.002)
-    return True

@@ -2,15 +2,14 @@ import fcntl
 import multiprocessing
 import os
 
-import pytest
-
 from pdxfer.cache.lock_file import LockFile
 
 
-@pytest.mark.parametrize(
-    "lock", [LockFile.try_flock, lambda file: file.try_lock_byte(3, fcntl.F_WRLCK)]
-)
-def test_a_lock_ends_with_its_process_though_a_forked_child_lives_on(lock, tmp_path):
+def lock(file):
+    return file.try_lock_byte(3, fcntl.F_WRLCK)
+
+
+def test_a_lock_ends_with_its_process_though_a_forked_child_lives_on(tmp_path):
     (path := tmp_path / "lock").touch()
     here, there = multiprocessing.Pipe()
     if not (parent := os.fork()):

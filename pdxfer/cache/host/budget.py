@@ -64,14 +64,14 @@ class Booking:
     def __init__(self, budget: HostBudget, nbytes: int) -> None:
         self._budget, self._nbytes = budget, nbytes
         # The name of an abstract socket is public and ends with its process. Nobody can connect.
-        self._notice = socket.socket(socket.AF_UNIX)
+        self._announcement = socket.socket(socket.AF_UNIX)
         with contextlib.suppress(OSError):
-            self._notice.bind(
-                f"\0{_notice_prefix()}{budget._host_available}-{secrets.token_hex(8)}"
+            self._announcement.bind(
+                f"\0{_announcement_prefix()}{budget._host_available}-{secrets.token_hex(8)}"
             )
 
     def close(self) -> None:
-        self._notice.close()
+        self._announcement.close()
         with self._budget._lock:
             self._budget._left += self._nbytes
             self._nbytes = 0
@@ -84,11 +84,12 @@ def local_ranks(otherwise: int) -> int:
 
 
 def _announced() -> list[int]:
+    """The available bytes that the budgets of this host's open pools saw when they were made."""
     sockets = text_of(Path("/proc/net/unix"))
-    return [int(found) for found in re.findall(f"@{_notice_prefix()}([0-9]+)-", sockets)]
+    return [int(found) for found in re.findall(f"@{_announcement_prefix()}([0-9]+)-", sockets)]
 
 
-def _notice_prefix() -> str:
+def _announcement_prefix() -> str:
     """Ranks in another cgroup have another budget."""
     cgroup = hashlib.sha256(text_of(Path("/proc/self/cgroup")).encode()).hexdigest()[:16]
     return f"pdxfer-budget-{cgroup}-"

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pdxfer.cache.layout.planner import View
 from pdxfer.cache.layout.shard import Shard
 from pdxfer.cache.layout.spec import MAX_BLOCK_SIZE, KVSpec, TensorSpec
-from pdxfer.cache.layout.tables import tables_of
+from pdxfer.cache.layout.tables import Table, tables_of
+from pdxfer.cache.memory.host_memory import aligned
 from pdxfer.checks import choice, whole_number
-from pdxfer.errors import InvalidArgument
+from pdxfer.errors import InvalidArgument, Unsupported
 
-ALIGNMENT = 4096
 # Page, Layer, tokeN and Head, outermost first. A row of one token and head is always innermost.
 LAYOUTS = {
     "layer_first": "LPNH",
@@ -22,10 +22,6 @@ LAYOUTS = {
 }
 # A state moves whole, and fastest in the order that a pool has it in.
 _STATE_AXES = "PLHN"
-
-
-def aligned(nbytes: int, alignment: int = ALIGNMENT) -> int:
-    return nbytes + -nbytes % alignment
 
 
 @dataclass(frozen=True)
@@ -62,7 +58,7 @@ class HostLayout:
         self.name = choice("layout", name, LAYOUTS)
         self.tables = {
             table.name: table
-            for table in tables_of(spec, shard).values()
+            for table in cached_tables(spec, shard).values()
             if tables is None or table.name in tables
         }
         has_states = any(table.kind == "state" for table in self.tables.values())
@@ -138,6 +134,13 @@ class HostLayout:
                 name, tensor, tuple(layers), heads, rows, pieces, piece_bytes, stride
             )
         return list(stacks.values())
+
+
+def cached_tables(spec: KVSpec, shard: Shard) -> dict[str, Table]:
+    """A rank's tables. A pipeline stage may have none, and then has nothing to put in a page."""
+    if not (tables := tables_of(spec, shard)):
+        raise Unsupported(f"The rank ({shard}) has no layer with a cache.")
+    return tables
 
 
 def checked_page_size(spec: KVSpec, page_size: int | None) -> int:

@@ -1,6 +1,7 @@
 """Pages of one layout in host memory, and the copies between them and the device pool."""
 
 import contextlib
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
@@ -46,6 +47,8 @@ class HostPages:
         allocator: Callable[[int], torch.Tensor] | None,
     ) -> None:
         self.layout, self.pages, self.page_bytes = layout, pages, layout.page_bytes
+        # A forked child does not inherit the memory, unless that is the caller's own.
+        self._only_process = None if allocator else os.getpid()
         with contextlib.ExitStack() as self._cleanup:
             self._copier = Copier(pool.device)
             self._cleanup.callback(self._copier.close)
@@ -108,13 +111,20 @@ class HostPages:
         """Takes back the pages that killed processes held, where processes share them."""
 
     def close(self) -> None:
-        self._mapped = None
-        self._cleanup.close()
+        """Does nothing in a forked child, since the pins and the locks are its parent's."""
+        if not self._is_in_child():
+            self._mapped = None
+            self._cleanup.close()
 
     def check_open(self) -> "_Mapped":
+        if self._is_in_child():
+            raise InvalidState("The host pool belongs to the process that made it. Make one here.")
         if (mapped := self._mapped) is None:
             raise InvalidState("The host pool is closed.")
         return mapped
+
+    def _is_in_child(self) -> bool:
+        return self._only_process not in (None, os.getpid())
 
     def _allocate(
         self, budget: HostBudget, allocator: Callable[[int], torch.Tensor]

@@ -9,13 +9,12 @@ import torch
 from pdxfer._native import BlockClaims
 from pdxfer.cache.host.budget import HostBudget
 from pdxfer.cache.host.layout import HostLayout
-from pdxfer.cache.host.pages import Buffers as Buffers
-from pdxfer.cache.host.pages import HostPages, Rows
+from pdxfer.cache.host.pages import Buffers, HostPages, Rows
 from pdxfer.cache.host.ranks import Group, check_group, smallest
-from pdxfer.cache.host.sizes import count_pages, usual_budget, warn_if_small
+from pdxfer.cache.host.sizes import check_pool_and_budget, count_pages, usual_budget, warn_if_small
 from pdxfer.cache.layout.planner import BlockIds, BlockTables, Ids, as_ids, check_in_pool, used_ids
 from pdxfer.cache.pool import KVPool, check_layer, memory_of
-from pdxfer.checks import seconds, whole_number
+from pdxfer.checks import flag, seconds, whole_number
 from pdxfer.errors import InvalidArgument, InvalidBlocks, OutOfBlocks, Unsupported
 
 _ALLOCATED = 1
@@ -47,9 +46,10 @@ class HostPool:
         allocator: Callable[[int], torch.Tensor] | None = None,
         timeout: float = 30,
     ) -> None:
-        if not isinstance(pool, KVPool) or not isinstance(budget, HostBudget | None):
-            raise InvalidArgument(f"pool is {pool!r} and budget {budget!r}: see their types.")
-        timeout = seconds("timeout", timeout)
+        check_pool_and_budget(pool, budget)
+        if not (allocator is None or callable(allocator)):
+            raise InvalidArgument(f"allocator is {allocator!r:.80}, and must be a function.")
+        pin, timeout = flag("pin", pin), seconds("timeout", timeout)
         form = HostLayout(pool.spec, pool.shard, layout, page_size)
         if states := [name for name, table in form.tables.items() if table.kind == "state"]:
             raise Unsupported(

@@ -21,6 +21,13 @@ _USUAL_PROMPT_TOKENS = 4096
 _LEAST_FULL_SHARE, _MOST_FULL_SHARE = 0.55, 0.75
 
 
+def check_pool_and_budget(pool: KVPool, budget: HostBudget | None) -> None:
+    if not isinstance(pool, KVPool):
+        raise InvalidArgument(f"pool is {pool!r:.80}, and must be a KVPool.")
+    if not isinstance(budget, HostBudget | None):
+        raise InvalidArgument(f"budget is {budget!r:.80}, and must be a HostBudget.")
+
+
 def count_pages(
     pool: KVPool,
     layouts: Sequence[HostLayout],
@@ -30,7 +37,7 @@ def count_pages(
 ) -> list[int]:
     """The pages of each layout. `full_share` is the part of the bytes for those of every token."""
     if host_bytes is not None and ratio is not None:
-        raise InvalidArgument(f"The host pool has the size {host_bytes} and the ratio {ratio}.")
+        raise InvalidArgument(f"host_bytes is {host_bytes} and ratio is {ratio}. Give only one.")
     if full_share is not None and (full_share := positive_number("full_share", full_share)) >= 1:
         raise InvalidArgument(f"full_share is {full_share}, and must be between 0 and 1.")
     if host_bytes is not None:
@@ -94,6 +101,7 @@ def _divide(nbytes: int, layouts: Sequence[HostLayout], full_share: float | None
         return [nbytes]
     needs = [layout.nbytes(_pages_of_one_prompt(layout)) for layout in layouts]
     full = next((at for at, layout in enumerate(layouts) if _has_every_token(layout)), None)
+    # The others are the ends of prompts: their windows and states.
     end_bytes = sum(need for at, need in enumerate(needs) if at != full)
     for_ends = nbytes
     if full is not None and full_share is not None:
@@ -112,7 +120,7 @@ def _divide(nbytes: int, layouts: Sequence[HostLayout], full_share: float | None
 
 
 def _has_every_token(layout: HostLayout) -> bool:
-    return any(table.kind in ("full", "compressed") for table in layout.tables.values())
+    return any(table.has_every_token for table in layout.tables.values())
 
 
 def _pages_of_one_prompt(layout: HostLayout) -> int:

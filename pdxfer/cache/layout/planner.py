@@ -93,7 +93,7 @@ class View:
         return False
 
     def native(self, first_head: int) -> tuple[int, int, int, int]:
-        """As the native code takes it, starting at one of its heads."""
+        """The view as native code takes it: the address of `first_head`, and the three strides."""
         address = self.address + (first_head - self.heads.start) * self.head_stride
         return address, self.block_stride, self.token_stride, self.head_stride
 
@@ -103,7 +103,7 @@ def overlap(a: range, b: range) -> range:
 
 
 def copy_row(src: View, dst: View, heads: range) -> tuple[int, ...]:
-    """Some heads that both views hold, as a TensorCopy of csrc/plan.h. Every plan is of these."""
+    """One row of a plan, for some heads that both views hold: a TensorCopy of csrc/plan.h."""
     return (*src.native(heads.start), *dst.native(heads.start), len(heads), src.row_bytes)
 
 
@@ -111,14 +111,13 @@ class Pairing:
     """Source and destination views, matched once, to plan any number of copies between them.
 
     All sources share one block table and all destinations another. Each pair copies the heads that
-    both hold, within `heads` if given. Plans keep `memory`, the views' owners, alive.
+    both hold. Plans keep `memory`, the views' owners, alive.
     """
 
     def __init__(
         self,
         sources: Sequence[View],
         destinations: Sequence[View],
-        heads: range | None = None,
         memory: object = (),
     ) -> None:
         self._src_block_size, self._src_blocks = _table_shape(sources)
@@ -132,8 +131,7 @@ class Pairing:
                     f"A source has rows of {src.row_bytes} bytes, and its destination of "
                     f"{dst.row_bytes}."
                 )
-            both = overlap(src.heads, dst.heads)
-            if both := both if heads is None else overlap(both, heads):
+            if both := overlap(src.heads, dst.heads):
                 rows.append(copy_row(src, dst, both))
         self.rows = np.array(rows, np.int64).reshape(-1, 10)
         self._memory = memory

@@ -4,6 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
+from pdxfer.cache.layout.fields import set_fields
 from pdxfer.cache.layout.spec import MAX_BLOCK_SIZE, MAX_LAYERS, KVSpec, TensorSpec
 from pdxfer.checks import whole_number
 from pdxfer.errors import InvalidArgument, Unsupported
@@ -35,12 +36,11 @@ class Shard:
         for kind in ("tp", "pp", "dcp"):
             size = whole_number(f"{kind}_size", getattr(self, f"{kind}_size"), 1, MAX_RANKS)
             rank = whole_number(f"{kind}_rank", getattr(self, f"{kind}_rank"), 0, size - 1)
-            object.__setattr__(self, f"{kind}_size", size)
-            object.__setattr__(self, f"{kind}_rank", rank)
+            set_fields(self, **{f"{kind}_size": size, f"{kind}_rank": rank})
         interleave = whole_number("dcp_interleave", self.dcp_interleave, 1, MAX_BLOCK_SIZE)
-        object.__setattr__(self, "dcp_interleave", interleave)
+        set_fields(self, dcp_interleave=interleave)
         if self.layers is not None:
-            object.__setattr__(self, "layers", _layer_range(self.layers))
+            set_fields(self, layers=_layer_range(self.layers))
 
     def __str__(self) -> str:
         stage = f", pp_rank {self.pp_rank} of {self.pp_size}" if self.pp_size > 1 else ""

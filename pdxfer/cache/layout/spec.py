@@ -281,7 +281,7 @@ class KVSpec:
 
     def table(self, name: str) -> TableSpec:
         """One of `tables`, with the defaults filled in."""
-        if name not in self._tables:
+        if not isinstance(name, str) or name not in self._tables:
             raise InvalidArgument(f"The spec has the tables {list(self._tables)}, not {name!r}.")
         return self._tables[name]
 

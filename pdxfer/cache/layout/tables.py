@@ -63,6 +63,11 @@ class Table:
             interleave=interleave,
         )
 
+    @property
+    def has_every_token(self) -> bool:
+        """False for a window and a state, whose rows depend on where a request ends."""
+        return self.kind in ("full", "compressed")
+
     def blocks_for(self, tokens: int) -> int:
         """How many ids cover this many tokens."""
         return -(-tokens // self.block_tokens)

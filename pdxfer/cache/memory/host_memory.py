@@ -12,6 +12,13 @@ from pdxfer.errors import OutOfMemory
 
 log = logging.getLogger(__name__)
 
+ALIGNMENT = 4096
+"""Memory that a disk or a network card reaches starts at a multiple of this."""
+
+
+def aligned(nbytes: int, alignment: int = ALIGNMENT) -> int:
+    return nbytes + -nbytes % alignment
+
 
 class HostMemory:
     """A mapping that lasts as long as this object, or any tensor made from it.

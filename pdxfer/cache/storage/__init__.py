@@ -4,7 +4,7 @@ import importlib
 from importlib.metadata import entry_points
 from os import PathLike
 
-from pdxfer.cache.host.pool import Buffers
+from pdxfer.cache.host.pages import Buffers
 from pdxfer.cache.storage.base import BuffersInUse, PageFormat, Part, Storage, Usage
 from pdxfer.cache.storage.url import StorageUrl
 from pdxfer.errors import InvalidArgument, Unsupported

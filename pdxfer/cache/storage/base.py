@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 import torch
 
-from pdxfer.cache.host.pool import Buffers
+from pdxfer.cache.host.pages import Buffers
 from pdxfer.cache.layout.shard import Shard
 from pdxfer.errors import InvalidArgument, StorageError, Unsupported
 

@@ -10,8 +10,8 @@ from pdxfer.errors import StorageError
 T = TypeVar("T")
 
 
-def within(seconds: float, store: str, step: Callable[[], T]) -> T:
-    """Runs `step` on a thread of its own, which is left behind if it takes too long."""
+def start_step(step: Callable[[], T]) -> Future[T]:
+    """Runs `step` on a thread of its own, which is left behind if it hangs."""
     result: Future[T] = Future()
 
     def run() -> None:
@@ -21,7 +21,12 @@ def within(seconds: float, store: str, step: Callable[[], T]) -> T:
             result.set_exception(error)
 
     threading.Thread(target=run, name="pdxfer-open", daemon=True).start()
-    return result_within(seconds, store, result)
+    return result
+
+
+def within(seconds: float, store: str, step: Callable[[], T]) -> T:
+    """What `step` gives, or a StorageError that names the `store` if it takes too long."""
+    return result_within(seconds, store, start_step(step))
 
 
 def result_within(seconds: float, store: str, result: Future[T]) -> T:

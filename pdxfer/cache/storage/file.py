@@ -20,8 +20,8 @@ from typing import NamedTuple
 import torch
 
 from pdxfer._store import Stalled, Store
-from pdxfer.cache.host.layout import aligned
-from pdxfer.cache.host.pool import Buffers
+from pdxfer.cache.host.pages import Buffers
+from pdxfer.cache.memory.host_memory import aligned
 from pdxfer.cache.storage.base import BuffersInUse, PageFormat, Storage, Usage
 from pdxfer.cache.storage.deadline import within
 from pdxfer.cache.storage.folder import Folder

@@ -3,7 +3,7 @@
 from pdxfer.cache.tiered.cache import TieredCache
 from pdxfer.cache.tiered.events import CacheEvent
 from pdxfer.cache.tiered.kinds import check_cacheable
-from pdxfer.cache.tiered.pending import Load
+from pdxfer.cache.tiered.request import Load
 from pdxfer.cache.tiered.search import Hit
 from pdxfer.waiting import Pending
 

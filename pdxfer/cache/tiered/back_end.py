@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from pdxfer._index import PrefixIndex
 from pdxfer.cache.layout.planner import Ids
 from pdxfer.cache.storage import PageFormat, Storage
-from pdxfer.cache.tiered.pending import Request
+from pdxfer.cache.tiered.request import Request
 from pdxfer.cache.workers import Workers
 from pdxfer.errors import PdxferError, StorageError, Timeout
 
@@ -39,13 +39,14 @@ class BackEnd:
 
     def __init__(self, storage: Storage, timeout: float) -> None:
         self.storage, self.timeout = storage, timeout
-        self.askers = Workers("ask", 4)
+        self.searchers = Workers("search", 4)
+        """They ask storage which pages it has."""
         self.readers = Workers("prefetch", storage.batches_in_flight)
         self.writers = Workers("backup", storage.batches_in_flight)
-        self.putters = Workers("put", storage.batches_in_flight)
-        """They store the batches of `writers`, which have a whole backup each."""
+        """Each has one backup, and hands that to `batch_writers` batch by batch."""
+        self.batch_writers = Workers("put", storage.batches_in_flight)
         self._remover = Workers("remove", 1)
-        self._places = threading.BoundedSemaphore(MOST_WAITING_CALLS)
+        self._waiting_calls = threading.BoundedSemaphore(MOST_WAITING_CALLS)
         self._lock = threading.Lock()
         # The share of its section in each failed batch that the back end may still touch. The
         # future ends when those pages have been released.
@@ -56,6 +57,7 @@ class BackEnd:
         self._rest_until = self._quiet_until = 0.0
         self._lost_at_flush = 0
         self.suspended = False
+        """Whether storage is out of use because it may still have pages that were invalidated."""
         self.counts: Counter[str] = Counter()
 
     def call(self, miss: T, work: Callable[[], T]) -> T:
@@ -75,21 +77,21 @@ class BackEnd:
             del self._calls_began[threading.get_ident()]
 
     @contextlib.contextmanager
-    def place_to_wait(self) -> Iterator[bool]:
+    def permission_to_wait(self) -> Iterator[bool]:
         """Says whether a request may wait for storage now."""
         if self._left_alone():
             yield False
         elif self.stuck():
             self.note_slow(f"has not ended a call in {self.timeout:g} s")
             yield False
-        elif not self._places.acquire(blocking=False):
+        elif not self._waiting_calls.acquire(blocking=False):
             self.note_slow(f"has {MOST_WAITING_CALLS} calls waiting for it")
             yield False
         else:
             try:
                 yield True
             finally:
-                self._places.release()
+                self._waiting_calls.release()
 
     def wait(self, request: Request, *jobs: Future[Any]) -> bool:
         """As `request.wait`, and a time-out is counted and logged."""
@@ -105,7 +107,7 @@ class BackEnd:
         self.warn(f"Storage {how}, so calls go on without it.")
 
     def warn(self, message: str) -> None:
-        """Logs one of a run of like messages."""
+        """Logs a warning, unless another came in the last few seconds."""
         if (now := time.monotonic()) >= self._quiet_until:
             self._quiet_until = now + _SECONDS_BETWEEN_WARNINGS
             log.warning("%s", message)
@@ -167,13 +169,11 @@ class BackEnd:
             if not self.stuck():
                 self.flush(Request(self.timeout))
         # Readers first, since they may start writes. A removal that is owed is not dropped.
-        for workers in (self.askers, self.readers, self.writers):
+        for workers in (self.searchers, self.readers, self.writers):
             for job in workers.unfinished():
                 job.cancel()
-        idle = [
-            workers.close(0.1 if self.stuck() else self.timeout + 1)
-            for workers in (self.askers, self.readers, self.writers, self.putters, self._remover)
-        ]
+        in_order = self.searchers, self.readers, self.writers, self.batch_writers, self._remover
+        idle = [workers.close(0.1 if self.stuck() else self.timeout + 1) for workers in in_order]
         if all(idle) and self._quarantined:
             # Closing the back end is the last way to end its I/O, and that may hang too.
             closer = Workers("close", 1)
@@ -182,6 +182,7 @@ class BackEnd:
         return all(idle) and not self._quarantined
 
     def stuck(self) -> bool:
+        """Whether some call of the storage has been running for longer than the time-out."""
         now = time.monotonic()
         return now - min(list(self._calls_began.values()), default=now) >= self.timeout
 
@@ -212,6 +213,7 @@ class BackEnd:
             self.suspended = invalidation != self._invalidations
 
     def _left_alone(self) -> bool:
+        """Whether storage gets no calls for now, and every page counts as a miss."""
         with self._lock:
             quarantined = sum(self._quarantined.values())
         return (

@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import logging
 import os
-import secrets
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -15,7 +14,7 @@ from typing import Self, TypedDict, TypeVar, Unpack
 from pdxfer.cache.host.budget import HostBudget
 from pdxfer.cache.host.pages import HostPages
 from pdxfer.cache.host.ranks import Group, check_group
-from pdxfer.cache.host.sizes import usual_budget, warn_if_small
+from pdxfer.cache.host.sizes import check_pool_and_budget, usual_budget, warn_if_small
 from pdxfer.cache.layout.planner import BlockTables
 from pdxfer.cache.pool import KVPool
 from pdxfer.cache.storage import Storage
@@ -24,17 +23,19 @@ from pdxfer.cache.tiered.caller_blocks import CallerBlocks
 from pdxfer.cache.tiered.calls import Calls
 from pdxfer.cache.tiered.controller import WRITE_POLICIES, Controller, Destination, Query
 from pdxfer.cache.tiered.events import CacheEvent, SectionFeed
-from pdxfer.cache.tiered.hashing import Content, Prompt, TokenIds, seed_of
+from pdxfer.cache.tiered.feed import Feed
+from pdxfer.cache.tiered.generations import Generations
+from pdxfer.cache.tiered.hashing import Content, Prompt, TokenIds
 from pdxfer.cache.tiered.kinds import kinds_of
 from pdxfer.cache.tiered.opening import open_in_time, register_in_time
-from pdxfer.cache.tiered.pending import Load, Request
+from pdxfer.cache.tiered.request import Load, Request
 from pdxfer.cache.tiered.search import Hit
 from pdxfer.cache.tiered.section import agree_on_pages, count_section_pages, open_section
 from pdxfer.cache.tiered.storage_tier import StorageTier
 from pdxfer.cache.tiered.stored_format import StoredFormat
 from pdxfer.cache.workers import Workers
 from pdxfer.checks import choice, flag, seconds, whole_number
-from pdxfer.errors import InvalidArgument, InvalidState, StorageError
+from pdxfer.errors import InvalidArgument, InvalidState
 from pdxfer.waiting import Pending
 
 log = logging.getLogger(__name__)
@@ -42,8 +43,6 @@ T = TypeVar("T")
 
 PREFETCH_POLICIES = ("best_effort", "wait_complete", "timeout")
 EVICTION_POLICIES = ("adaptive", "lru")
-# While events are taken, this many stored pages of each kind are checked each second.
-_AUDITED_PAGES = 1024
 
 
 class LoadOptions(TypedDict, total=False):
@@ -91,10 +90,7 @@ class TieredCache:
         adopt: bool = False,
         events: bool = False,
     ) -> None:
-        if not isinstance(pool, KVPool):
-            raise InvalidArgument(f"A cache needs a KVPool, not {pool!r:.80}.")
-        if not isinstance(budget, HostBudget | None):
-            raise InvalidArgument(f"budget is {budget!r:.80}, and must be a HostBudget.")
+        check_pool_and_budget(pool, budget)
         self._timeout = seconds("timeout", timeout)
         self._prefetch_policy = choice("prefetch_policy", prefetch_policy, PREFETCH_POLICIES)
         self._prefetch_timeout = _base_and_rate(prefetch_timeout)
@@ -102,12 +98,10 @@ class TieredCache:
         eviction = choice("eviction", eviction, EVICTION_POLICIES)
         batch_pages = whole_number("batch_pages", batch_pages, 1)
         threshold = whole_number("prefetch_threshold", prefetch_threshold, 0)
-        adopt, self._has_events = flag("adopt", adopt), flag("events", events)
+        pin, adopt, events = flag("pin", pin), flag("adopt", adopt), flag("events", events)
         self._group, self._is_shared = check_group(group), shared is not None
-        seed_of(None, None, weights)  # checks it
-        self._weights, self._resets = weights, 0
-        self._reset_name: str | None = None
-        self._reset_names: set[str] = set()
+        self._calls = Calls(loads_in_order=group is not None)
+        self._generations = Generations(self._calls, weights)
 
         kinds = kinds_of(pool.spec, pool.shard, layout, page_size)
         self.page_tokens = kinds[0].layout.page_tokens
@@ -133,14 +127,14 @@ class TieredCache:
                     count,
                     storage=store,
                     shared=shared,
-                    pin=flag("pin", pin),
+                    pin=pin,
                     budget=budget,
                     timeout=self._timeout,
                 )
                 for kind, count in zip(kinds, counts, strict=True)
             ]
             for section, naming in zip(sections, namings, strict=True):
-                if self._has_events and section.kind.rule != "mark":
+                if events and section.kind.rule != "mark":
                     section.feed = SectionFeed(section.kind, section.index, section.host.pages)
                 if back_end:
                     register_in_time(
@@ -162,16 +156,13 @@ class TieredCache:
         self._open_controller: Controller | None = Controller(
             sections,
             back_end,
+            Feed(sections, back_end) if events else None,
             write_policy=write_policy,
             learns=eviction == "adaptive",
             batch_pages=batch_pages,
             threshold=threshold,
             group=group,
         )
-        self._calls = Calls(loads_in_order=group is not None)
-        self._audit: Future[None] | None = None
-        self._next_audit = 0.0
-        self._lock = threading.Lock()
         self._closed: Future[None] = Future()
         self._closed.set_running_or_notify_cancel()  # so that no waiter can cancel it
         atexit.register(self._close_at_exit)
@@ -225,7 +216,7 @@ class TieredCache:
         """The leading tokens in the host pool and storage. `load` may find fewer, so trust it."""
         query = self._query(token_ids, adapter, salt, content, None, timeout)
         return self._run(
-            self._calls.loads, query, lambda: self._controller.lookup(query, False).tokens
+            self._calls.loads, query, lambda: self._controller.lookup(query, fetch=False).tokens
         )
 
     def find(
@@ -289,13 +280,8 @@ class TieredCache:
         saves, request = self._calls.saves.unfinished(), self._request(timeout)
 
         def flush() -> bool:
-            wait(saves)  # each has a deadline of its own
-            if not (back_end := self._controller.back_end):
-                return True
-            complete = back_end.flush(request)
-            if self._has_events and back_end.usable():
-                back_end.wait(request, back_end.askers.submit(partial(self._audit_storage, None)))
-            return complete
+            wait(saves)  # Each save has a deadline of its own.
+            return self._controller.flush(request)
 
         return self._calls.start(self._calls.waits, request, flush)
 
@@ -306,27 +292,7 @@ class TieredCache:
         still runs them. Without it, this rank's stored pages are removed.
         """
         self._calls.check_open()
-        request, remove = self._request(None), weights in (None, self._weights)
-        seed_of(None, None, weights)  # checks it
-        self._weights = self._weights if weights is None else weights
-        # Cancelling the call ends only its wait: half an invalidation would leave stale hits.
-        began = Request(request.timeout)
-        cleared = self._calls.saves.submit(
-            partial(self._invalidate, remove, self._count_reset(), began)
-        )
-
-        def wait_for_removal() -> None:
-            if (removal := cleared.result()) and not began.wait(removal):
-                problem = (
-                    f"The stored pages have not been removed after {request.timeout} s. This "
-                    "cache leaves storage alone until they are."
-                )
-                log.warning("%s", problem)
-                raise StorageError(problem)
-            if removal:
-                removal.result()
-
-        return self._calls.start(self._calls.waits, request, wait_for_removal)
+        return self._generations.invalidate(self._controller, weights, self._timeout)
 
     def reset(self, name: str | None = None) -> Pending[None]:
         """Makes everything that was saved so far a miss for this cache alone, from this call on.
@@ -339,26 +305,17 @@ class TieredCache:
             raise InvalidArgument(
                 "reset() has no name, and the ranks of a group need the same one."
             )
-        seed_of(None, None, None, name)  # checks it
-        if name in self._reset_names:
-            raise InvalidArgument(f"The cache was reset as {name!r} before. Give a new name.")
-        self._reset_name = secrets.token_hex(16) if name is None else name
-        self._reset_names.add(self._reset_name)
-        self._forget_events(self._count_reset())
+        self._generations.reset(self._controller, name)
+        # Nothing can hit the older pages of a private pool any more, so their room is given back.
         tidy = (lambda: None) if self._is_shared else self._controller.clear_host
         return self._calls.start(self._calls.saves, self._request(None), tidy)
 
     def take_events(self) -> list[CacheEvent]:
         """What has entered and left the tiers since the last call. It never waits for storage."""
         self._calls.check_open()
-        if not self._has_events:
+        if not (feed := self._controller.feed):
             raise InvalidState("This cache keeps no events. Make it with events=True.")
-        back_end, now = self._controller.back_end, time.monotonic()
-        if back_end and now >= self._next_audit and (not self._audit or self._audit.done()):
-            self._next_audit = now + 1
-            self._audit = back_end.askers.submit(partial(self._audit_storage, _AUDITED_PAGES))
-        feeds = [section.feed for section in self._controller.sections if section.feed]
-        return [event for feed in feeds for event in feed.take()]
+        return feed.take()
 
     def stats(self) -> dict[str, int]:
         """Counters since the start, and the host pool's pages now."""
@@ -383,6 +340,7 @@ class TieredCache:
 
     @property
     def _tier(self) -> StorageTier | None:
+        """The first section's way to storage, which the benchmarks measure beside their own."""
         return self._controller.sections[0].storage
 
     @property
@@ -407,7 +365,7 @@ class TieredCache:
     ) -> Load:
         query = self._query(token_ids, adapter, salt, content, label, timeout)
         controller, request = self._controller, query.request
-        cached = whole_number("cached_tokens", cached_tokens, 0)
+        cached = whole_number("cached_tokens", cached_tokens, 0, 1 << 32)
         policy = choice(
             "prefetch_policy", prefetch_policy or self._prefetch_policy, PREFETCH_POLICIES
         )
@@ -422,30 +380,6 @@ class TieredCache:
         work = partial(controller.load, query, to, use_storage=policy != "best_effort")
         load._done = self._run(self._calls.loads, query, work)
         return load
-
-    def _invalidate(self, remove_stored: bool, resets: int, began: Request) -> Future[None] | None:
-        """Runs in the line of saves. Later ones wait for the removal, or their backups are lost."""
-        self._forget_events(resets)
-        removal = self._controller.invalidate(remove_stored)
-        began.note_progress()
-        if removal:
-            self._calls.pause_saves(removal, began.timeout)
-        return removal
-
-    def _count_reset(self) -> int:
-        with self._lock:
-            self._resets += 1
-            return self._resets
-
-    def _forget_events(self, resets: int) -> None:
-        for section in self._controller.sections:
-            if section.feed:
-                section.feed.forget(resets)
-
-    def _audit_storage(self, most: int | None) -> None:
-        for section in self._controller.sections:
-            if section.storage:
-                section.storage.audit(most)
 
     def _close_at_exit(self) -> None:
         if self._calls.in_own_process and self._calls.begin_closing():
@@ -464,7 +398,7 @@ class TieredCache:
         back_end = self._controller.back_end
         if (not back_end or back_end.close()) and idle:
             self._resources.close()
-            # It has the indexes, and a shared one keeps its whole file in memory.
+            # The controller has the indexes, and a shared index keeps its whole file in memory.
             self._open_controller = None
         else:
             # The stuck call may yet touch the pages, so they must stay this cache's.
@@ -480,8 +414,10 @@ class TieredCache:
         timeout: float | None,
     ) -> Query:
         self._calls.check_open()
-        resets, seed = self._resets, seed_of(adapter, salt, self._weights, self._reset_name)
-        prompt = Prompt(token_ids, self.page_tokens, seed, content, label=label, resets=resets)
+        generation, seed = self._generations.current, self._generations.seed(adapter, salt)
+        prompt = Prompt(
+            token_ids, self.page_tokens, seed, content, label=label, generation=generation
+        )
         limit = self._controller.usable_tokens(prompt.tokens)
         return Query(prompt, limit, self._request(timeout), contextlib.ExitStack())
 
@@ -489,11 +425,11 @@ class TieredCache:
         return Request(self._timeout if timeout is None else seconds("timeout", timeout))
 
     def _run(self, workers: Workers, query: Query, work: Callable[[], T]) -> Pending[T]:
-        def with_leases() -> T:
-            with query.leases:
+        def holding_pages() -> T:
+            with query.page_holds:
                 return work()
 
-        return self._calls.start(workers, query.request, with_leases)
+        return self._calls.start(workers, query.request, holding_pages)
 
 
 def _base_and_rate(value: object) -> tuple[float, float]:

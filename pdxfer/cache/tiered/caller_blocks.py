@@ -4,7 +4,7 @@ import numpy as np
 
 from pdxfer.cache.blocks import Hold, ReadHold
 from pdxfer.cache.host.pages import Rows
-from pdxfer.cache.layout.planner import BlockTables, Ids, check_in_pool
+from pdxfer.cache.layout.planner import BlockTables, Ids, check_distinct, check_in_pool
 from pdxfer.cache.layout.tables import PLACEHOLDER, Table
 from pdxfer.cache.memory.copier import DeviceEvent
 from pdxfer.cache.pool import KVPool, memory_of
@@ -25,10 +25,13 @@ class CallerBlocks:
         used: dict[str, Ids] = {}
         for name, table in self._memory.tables.items():
             ids, blocks = self._ids[name], self._memory.table_blocks[name]
-            needed = [tokens] if _has_every_token(table) else ends
+            needed = [tokens] if table.has_every_token else ends
             used[name] = np.concatenate(
                 [ids[:0], *(table.used_ids(ids, blocks, n) for n in needed)]
             )
+            if table.has_every_token:
+                # A row that is too short, and padded with 0s, would save block 0 as the prompt's.
+                check_distinct(used[name])
         return self._memory.blocks.hold_for_reading(used)
 
     def check_for_loading(self, tokens: int, cached: int) -> ReadHold:
@@ -37,11 +40,11 @@ class CallerBlocks:
         for name, table in self._memory.tables.items():
             table.rows(tokens, cached)  # An opaque table refuses to start inside a block.
             ids = self._ids[name][cached // table.block_tokens : table.blocks_for(tokens)]
-            used[name] = ids if _has_every_token(table) else ids[ids != PLACEHOLDER]
+            used[name] = ids if table.has_every_token else ids[ids != PLACEHOLDER]
             check_in_pool(used[name], self._memory.table_blocks[name])
         tables = self._memory.tables
         self._memory.blocks.check_apart(
-            {name: ids for name, ids in used.items() if _has_every_token(tables[name])}
+            {name: ids for name, ids in used.items() if tables[name].has_every_token}
         )
         return self._memory.blocks.hold_for_reading(used)
 
@@ -66,14 +69,15 @@ class CallerBlocks:
     def can_take(self, end: int, cached: int) -> bool:
         """Whether the windows and states of a prefix have blocks, and not placeholders."""
         return end <= cached or all(
-            _has_every_token(table) or PLACEHOLDER not in self._ids_at(table, end, cached)
+            table.has_every_token or PLACEHOLDER not in self._ids_at(table, end, cached)
             for table in self._memory.tables.values()
         )
 
     def ends_in(self, tokens: int, page_tokens: int) -> list[int]:
         """The prefixes of a computed prompt whose windows and states are in the blocks.
 
-        That is the whole prompt alone, unless the blocks' writer has recorded otherwise. A block
+        That is the whole prompt alone, unless the blocks' writer has recorded more. Then it may
+        also be the last whole page before the prompt's end, and the newest recorded state. A block
         before the window proves nothing by having an id: a transfer would not have written it.
         """
         ends = {tokens, (tokens - 1) // page_tokens * page_tokens}
@@ -109,7 +113,7 @@ class CallerBlocks:
 
     def _has(self, table: Table, end: int, computed: int) -> bool:
         """Whether a table has what a prefix needs, once `computed` tokens have gone through it."""
-        if _has_every_token(table):
+        if table.has_every_token:
             return True
         record = self._memory.blocks.state_tokens.get(table.name, {})
         ids = self._ids_at(table, end).tolist()
@@ -138,7 +142,3 @@ class CallerBlocks:
             if position * size < (end := record.get(block, 0)) <= (position + 1) * size
         )
         return max([computed, *ends])
-
-
-def _has_every_token(table: Table) -> bool:
-    return table.kind in ("full", "compressed")

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from pdxfer.cache.tiered.back_end import MOST_WAITING_CALLS
-from pdxfer.cache.tiered.pending import Request, give
+from pdxfer.cache.tiered.request import Request, set_unless_cancelled
 from pdxfer.cache.workers import Workers
 from pdxfer.errors import Aborted, InvalidState
 from pdxfer.waiting import Pending
@@ -28,6 +28,7 @@ class Calls:
         """One thread, so that saves keep their order among themselves and with `invalidate`."""
         self.loads = Workers("load", 1 if loads_in_order else _MOST_THREADS)
         self.waits = Workers("wait", _MOST_THREADS)
+        """For the calls that may run in any order, even in a group: prefetch, flush, invalidate."""
         self._requests: set[Request] = set()
         self._saving: set[Request] = set()
         self._is_closing = False
@@ -56,9 +57,9 @@ class Calls:
             try:
                 value = work()
                 request.lift_holds()
-                give(result, value)
+                set_unless_cancelled(result, value)
             except Aborted:
-                request.cancel()  # not with this error, whose traceback would keep the pools
+                request.cancel()  # The error itself has a traceback that would keep the pools.
             except Exception as error:
                 request.fail(error)
             finally:

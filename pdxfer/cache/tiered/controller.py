@@ -15,15 +15,16 @@ from pdxfer.cache.host.ranks import Group, smallest_and_largest
 from pdxfer.cache.layout.planner import Ids
 from pdxfer.cache.tiered.back_end import BackEnd
 from pdxfer.cache.tiered.caller_blocks import CallerBlocks
+from pdxfer.cache.tiered.feed import Feed
 from pdxfer.cache.tiered.hashing import Prompt
-from pdxfer.cache.tiered.pending import Request
-from pdxfer.cache.tiered.prefix import Lease
+from pdxfer.cache.tiered.held_pages import HeldPages
+from pdxfer.cache.tiered.request import Request
 from pdxfer.cache.tiered.search import Hit, Search
 from pdxfer.cache.tiered.section import Section
 
 log = logging.getLogger(__name__)
 
-# The use of a page that sends it to storage.
+# For each policy, which use of a page sends it to storage: its first, its second, or none.
 WRITE_POLICIES = {"write_through": 1, "write_through_selective": 2, "write_back": None}
 # Each try ends at a page that was evicted or damaged, and the next looks for a shorter prefix.
 _MOST_FETCH_TRIES = 4
@@ -46,8 +47,9 @@ class Query:
     limit: int
     """The longest hit that is of use."""
     request: Request
-    leases: contextlib.ExitStack
+    page_holds: contextlib.ExitStack
     accepts: Callable[[int], bool] = lambda end: True
+    """Says whether a hit of this length is of use. A load may lack the blocks for its window."""
 
 
 @dataclass
@@ -69,6 +71,7 @@ class Controller:
         self,
         sections: Sequence[Section],
         back_end: BackEnd | None,
+        feed: Feed | None,
         *,
         write_policy: str,
         learns: bool,
@@ -76,7 +79,7 @@ class Controller:
         threshold: int,
         group: Group,
     ) -> None:
-        self.sections, self.back_end = sections, back_end
+        self.sections, self.back_end, self.feed = sections, back_end, feed
         self._policy, self._batch_pages, self._group = write_policy, batch_pages, group
         self._learns = learns
         self._threshold = max(threshold, 1)
@@ -88,13 +91,14 @@ class Controller:
         self._has_warned_of_placeholders = False
 
     def usable_tokens(self, tokens: int) -> int:
+        """The longest hit that a prompt of this length can have."""
         return tokens if self.has_tails else tokens - tokens % self._page_tokens
 
     def save(self, query: Query, ends: Sequence[int], blocks: CallerBlocks) -> int:
         """Keeps the full pages up to the query's limit, and all other pages of each of `ends`."""
         self._dismiss_dead()
         first, size = self.sections[0], self._page_tokens
-        reach = query.limit
+        reach = query.limit  # how far the full pages go, once they are saved
         if first.kind.rule == "full":
             end = reach if reach in ends else reach - reach % size
             reach = min(len(self._save_pages(first, query, end, blocks)) * size, end)
@@ -102,6 +106,7 @@ class Controller:
             return reach
         # A window or a state is of no use beyond the full pages, nor without the other kinds.
         for end in ends:
+            # A shorter prefix that ends inside a page needs a full page of its own, its tail.
             needs_tail = end % size and end != query.limit
             if (end - end % size if needs_tail else end) > reach:
                 continue
@@ -110,8 +115,8 @@ class Controller:
                     continue
                 if len(section.kind.pages(end)) > section.host.pages:
                     break
-                lease = self._save_pages(section, query, end, blocks)
-                if len(lease) < len(lease.keys):
+                held = self._save_pages(section, query, end, blocks)
+                if len(held) < len(held.keys):
                     break
         return self._longest(query, query.limit, in_storage=False)
 
@@ -146,19 +151,19 @@ class Controller:
         query.accepts = lambda end: self._has_blocks(to.blocks, end, cached)
         if self._group is not None:  # the other ranks wait for this one, and not for ever
             request.deadline = min(request.deadline, time.monotonic() + request.timeout)
-        hit, leases = self._hold_longest(query, query.limit)
+        hit, holds = self._hold_longest(query, query.limit)
         if use_storage and self._fetch(query, hit, to) > hit:
-            hit, leases = self._hold_longest(query, query.limit)
+            hit, holds = self._hold_longest(query, query.limit)
 
         def shorter(limit: int) -> int:
-            nonlocal leases
-            found, leases = self._hold_longest(query, limit)
+            nonlocal holds
+            found, holds = self._hold_longest(query, limit)
             return found
 
         hit = self._agree(query, 0 if request.cancelled else hit, shorter)
         pages = [
-            lease.pages[: len(section.kind.pages(hit))]
-            for section, lease in zip(self.sections, leases, strict=True)
+            held.pages[: len(section.kind.pages(hit))]
+            for section, held in zip(self.sections, holds, strict=True)
         ]
         self._copy_out(request, to, hit, pages)
         uses = [one.index.use(some) for one, some in zip(self.sections, pages, strict=True)]
@@ -169,6 +174,13 @@ class Controller:
             for section, some, earlier_uses in zip(self.sections, pages, uses, strict=True):
                 self._back_up(section, some, earlier_uses)
         return hit
+
+    def flush(self, request: Request) -> bool:
+        """Waits for the backups that are queued. False means that some were lost."""
+        complete = not self.back_end or self.back_end.flush(request)
+        if self.feed:
+            self.feed.audit_all(request)
+        return complete
 
     def invalidate(self, remove_stored: bool) -> Future[None] | None:
         """Empties the host pool. Returns the removal of the stored pages, if one has begun."""
@@ -189,12 +201,12 @@ class Controller:
         pages: Counter[str] = Counter()
         for section in self.sections:
             if section.kind.rule != "mark":
-                free, cached, held, evicted = section.index.counts()
+                free, cached, in_use, evicted = section.index.counts()
                 pages.update(
                     host_pages=section.host.pages,
                     free_pages=free,
                     cached_pages=cached,
-                    held_pages=held,
+                    held_pages=in_use,
                     evicted_pages=evicted,
                     host_bytes=section.host.pages * section.host.page_bytes,
                     cached_bytes=cached * section.host.page_bytes,
@@ -206,61 +218,63 @@ class Controller:
             **{name: stored[name] for name in _STORAGE_COUNTS},
         }
 
-    def _lease(self, section: Section, query: Query, end: int) -> Lease:
+    def _hold(self, section: Section, query: Query, end: int) -> HeldPages:
         keys = section.kind.keys(query.prompt, end)
         if section.feed:
             section.feed.describe(query.prompt, end, keys)
-        return query.leases.enter_context(Lease(section.index, keys))
+        return query.page_holds.enter_context(HeldPages(section.index, keys))
 
-    def _save_pages(self, section: Section, query: Query, end: int, blocks: CallerBlocks) -> Lease:
+    def _save_pages(
+        self, section: Section, query: Query, end: int, blocks: CallerBlocks
+    ) -> HeldPages:
         """Copies the pages of one kind that a prefix needs and the host pool lacks."""
-        kind, lease = section.kind, self._lease(section, query, end)
-        known, uses, numbers = len(lease), lease.use(len(lease)), kind.pages(end)
+        kind, held = section.kind, self._hold(section, query, end)
+        known, uses, numbers = len(held), section.index.use(held.pages), kind.pages(end)
         if section.storage:
-            section.storage.reserve(lease, query.request)
+            section.storage.reserve(held, query.request)
         else:
-            lease.reserve(evict=True)
-        while count := min(len(lease.reserved), self._batch_pages):
-            pages, batch = lease.reserved[:count], numbers[len(lease) : len(lease) + count]
+            held.reserve(evict=True)
+        while count := min(len(held.reserved), self._batch_pages):
+            pages, batch = held.reserved[:count], numbers[len(held) : len(held) + count]
             for at in {0, count - 1} if kind.rule in ("full", "window") else ():
                 # The rest of a partly filled page would take another prompt's KV to storage.
                 if len(kind.tokens_in(batch[at], end)) < self._page_tokens:
                     section.host.zero(int(pages[at]))
             with query.request.copying():
                 section.host.copy_in(pages, blocks.rows(kind, end, batch), blocks.after)
-            lease.publish(count, uses=1)
-        self._learn(section, lease.pages, is_load=False)
-        self._back_up(section, lease.pages, np.pad(uses, (0, len(lease) - known)))
-        if section is self.sections[0] and len(lease) > known:
-            last = kind.tokens_in(numbers[len(lease) - 1], end)
+            held.publish(count, uses=1)
+        self._learn(section, held.pages, is_load=False)
+        self._back_up(section, held.pages, np.pad(uses, (0, len(held) - known)))
+        if section is self.sections[0] and len(held) > known:
+            last = kind.tokens_in(numbers[len(held) - 1], end)
             first = 0 if kind.rule == "state" else kind.tokens_in(numbers[known], end).start
             self._add(saved_tokens=last.stop - first)
-        return lease
+        return held
 
     def _longest(self, query: Query, limit: int, in_storage: bool) -> int:
         hits = Search(self.sections, query.prompt, in_storage).hits(limit)
         return next(filter(query.accepts, hits), 0)
 
-    def _hold_longest(self, query: Query, limit: int) -> tuple[int, list[Lease]]:
-        """The longest hit in the host pool, and a lease on its pages for each section."""
+    def _hold_longest(self, query: Query, limit: int) -> tuple[int, list[HeldPages]]:
+        """The longest hit in the host pool, and its held pages in each section."""
         if not self.has_tails:
-            lease = self._lease(self.sections[0], query, limit)
-            return len(lease) * self._page_tokens, [lease]
+            held = self._hold(self.sections[0], query, limit)
+            return len(held) * self._page_tokens, [held]
         while True:
             end = self._longest(query, limit, in_storage=False)
-            leases = [self._lease(section, query, end) for section in self.sections]
-            if all(len(lease) == len(lease.keys) for lease in leases):
-                return end, leases
-            limit = end - 1  # A page was evicted between the search and the lease.
+            holds = [self._hold(section, query, end) for section in self.sections]
+            if all(len(held) == len(held.keys) for held in holds):
+                return end, holds
+            limit = end - 1  # A page was evicted between the search and the hold.
 
     def _ask_storage(self, query: Query, limit: int, in_host: int) -> int:
         """The longest hit of both tiers, if storage answers in time and adds enough."""
         if not (back_end := self.back_end) or limit - in_host < self._threshold:
             return in_host
-        with back_end.place_to_wait() as may_wait:
+        with back_end.permission_to_wait() as may_wait:
             if not may_wait:
                 return in_host
-            asked = back_end.askers.submit(lambda: self._longest(query, limit, in_storage=True))
+            asked = back_end.searchers.submit(lambda: self._longest(query, limit, in_storage=True))
             if not back_end.wait(query.request, asked):
                 asked.cancel()
                 return in_host
@@ -274,7 +288,7 @@ class Controller:
             if end == in_host or not self.back_end:
                 break
             self._dismiss_dead()
-            with self.back_end.place_to_wait() as may_wait:
+            with self.back_end.permission_to_wait() as may_wait:
                 in_time = may_wait and all(
                     self._fetch_pages(section, query, end, to) for section in self.sections
                 )
@@ -286,25 +300,25 @@ class Controller:
     def _fetch_pages(
         self, section: Section, query: Query, end: int, to: Destination | None
     ) -> bool:
-        lease = self._lease(section, query, end)
+        held = self._hold(section, query, end)
 
         def copy_early() -> None:
-            # Only here is a page that has arrived sure to be part of the hit.
+            # With tails or a group, a page that has arrived may yet prove to be no part of the hit.
             if to and not (to.by_layer or self.has_tails or self._group is not None):
-                self._copy_early(query.request, to, lease)
+                self._copy_early(query.request, to, held)
 
-        return not section.storage or section.storage.fetch(lease, query.request, copy_early)
+        return not section.storage or section.storage.fetch(held, query.request, copy_early)
 
-    def _copy_early(self, request: Request, to: Destination, lease: Lease) -> None:
+    def _copy_early(self, request: Request, to: Destination, held: HeldPages) -> None:
         """Copies what has arrived to the device, while storage reads the next batches."""
         section, size = self.sections[0], self._page_tokens
-        for first in range(to.cached_tokens // size, len(lease), self._batch_pages):
-            batch = range(first, min(first + self._batch_pages, len(lease)))
+        for first in range(to.cached_tokens // size, len(held), self._batch_pages):
+            batch = range(first, min(first + self._batch_pages, len(held)))
             rows = to.blocks.rows(section.kind, batch.stop * size, batch, to.cached_tokens)
             with request.copying():
                 hold = to.blocks.hold_for_writing(batch.stop * size, to.cached_tokens)
                 request.holds.callback(hold.lift)
-                section.host.copy_out(lease.pages[first : batch.stop], rows, None, to.blocks.after)
+                section.host.copy_out(held.pages[first : batch.stop], rows, None, to.blocks.after)
             to.cached_tokens = batch.stop * size
         request.note_progress()
 
@@ -335,7 +349,8 @@ class Controller:
         """The longest hit that every rank can serve. `shorter` gives this rank's, up to a limit."""
         if self._group is None:
             return hit
-        # The limit will not do here, since each stage's own tables say what its blocks can take.
+        # The ranks compare a key, to be sure that they mean one prompt. It is not the key at the
+        # query's limit, which depends on a rank's own blocks and so may differ between stages.
         asked = self.usable_tokens(query.prompt.tokens)
         subject = int.from_bytes(query.prompt.key_at(asked)[:7], "little")
         while True:
@@ -373,7 +388,7 @@ class Controller:
             section.storage.back_up(pages[: due[-1] + 1])
 
     def _count_hit(self, earlier_uses: list[Ids], hit: int, asked: int, cached: int) -> None:
-        """A page that was never used came from storage, if only in a prefetch."""
+        """Counts a load's tokens by tier. A page with no earlier use has come from storage."""
         size, loaded, from_storage = self._page_tokens, max(hit - cached, 0), 0
         for section, uses in zip(self.sections, earlier_uses, strict=True):
             starts = np.flatnonzero(uses == 0) * size

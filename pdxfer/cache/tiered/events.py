@@ -1,4 +1,4 @@
-"""The feed of pages that enter and leave the host pool and storage, for routers."""
+"""Events for routers: the pages of one section that enter and leave the tiers."""
 
 import contextlib
 import itertools
@@ -52,7 +52,7 @@ class SectionFeed:
         self._lock = threading.Lock()
         self._most_origins = 2 * pages + 1024
         self._origins: OrderedDict[bytes, _Origin] = OrderedDict()
-        self._resets = 0
+        self._generation = 0
         self._journal_position = 0
         self._cleared: dict[Tier, None] = {}
         # The pages that storage is thought to have, the longest unchecked first.
@@ -66,7 +66,7 @@ class SectionFeed:
             for page, key in zip(self._kind.pages(end), keys, strict=True):
                 known = self._origins.pop(key, None)
                 keeps_label = (
-                    known and prompt.label is None and known.prompt.resets == prompt.resets
+                    known and prompt.label is None and known.prompt.generation == prompt.generation
                 )
                 origin = _Origin(prompt, page, end)
                 self._origins[key] = known if known and keeps_label else origin
@@ -94,10 +94,10 @@ class SectionFeed:
                 self._in_storage.move_to_end(key)
         return (keys[at : at + _AUDIT_BATCH] for at in range(0, len(keys), _AUDIT_BATCH))
 
-    def forget(self, resets: int) -> None:
-        """Nothing from before is a hit any more, wherever its bytes still are."""
+    def forget(self, generation: int) -> None:
+        """Reports both tiers as cleared, since no page of an earlier generation is a hit."""
         with self._lock:
-            self._resets = max(resets, self._resets)
+            self._generation = max(generation, self._generation)
             self._cleared = {"host": None, "storage": None}
             self._in_storage.clear()
             self._storage_changes.clear()
@@ -130,7 +130,7 @@ class SectionFeed:
         event = CacheEvent("stored", tier, key, self._tables)
         if not (origin := self._origins.get(key)):
             return event
-        if origin.prompt.resets < self._resets:
+        if origin.prompt.generation < self._generation:
             return None
         tokens = self._kind.tokens_in(origin.page, origin.end)
         token_ids = origin.prompt.token_ids(tokens.start, tokens.stop)

@@ -25,7 +25,7 @@ class Prompt:
     """Token ids, and the keys of their pages. Each key depends on everything before it.
 
     `content` maps a token's position to a hash of what stands behind it, such as an image.
-    The last two are for events: the caller's `label`, and how many `resets` came before its call.
+    Only events use the last two: the caller's `label`, and the cache's `generation` at the call.
     """
 
     def __init__(
@@ -36,9 +36,9 @@ class Prompt:
         content: Content | None = None,
         *,
         label: object = None,
-        resets: int = 0,
+        generation: int = 0,
     ) -> None:
-        self.page_tokens, self.label, self.resets = page_tokens, label, resets
+        self.page_tokens, self.label, self.generation = page_tokens, label, generation
         self._seed, self._packed = seed, _packed(token_ids)
         self._content = _content_by_page(content, page_tokens)
         self.tokens = len(self._packed) // _TOKEN_BYTES
@@ -112,7 +112,7 @@ def _packed(token_ids: TokenIds) -> bytes:
 def seed_of(
     adapter: str | None, salt: str | None, weights: str | None, reset: str | None = None
 ) -> bytes:
-    """What precedes the first page. Without the last two it is SGLang's, for extra_key and salt."""
+    """What precedes the first page. Without `weights` and `reset` it is the same as in SGLang."""
     seed = b""
     if adapter is not None or salt is not None:
         fields = _field("adapter", adapter) + _field("salt", salt)

@@ -15,12 +15,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal
 
-from pdxfer.cache.host.layout import HostLayout, Stack, checked_page_size
+from pdxfer.cache.host.layout import HostLayout, Stack, cached_tables, checked_page_size
 from pdxfer.cache.layout.shard import Shard
 from pdxfer.cache.layout.spec import KVSpec, TableSpec, TensorSpec
-from pdxfer.cache.layout.tables import tables_of
 from pdxfer.cache.tiered.hashing import Prompt, key_from
-from pdxfer.errors import Unsupported
 
 Rule = Literal["full", "window", "state", "mark"]
 _MARK_BYTES = 64
@@ -75,10 +73,8 @@ class PageKind:
 def kinds_of(spec: KVSpec, shard: Shard, layout: str, page_size: int | None) -> list[PageKind]:
     """One rank's kinds of page, the full one first."""
     tables: dict[tuple[Rule, str], list[str]] = defaultdict(list)
-    for name in tables_of(spec, shard):
+    for name in cached_tables(spec, shard):
         tables[_kind_of(spec.table(name))].append(name)
-    if not tables:
-        raise Unsupported(f"The rank ({shard}) has no layer with a cache.")
     kinds = [
         PageKind(name, rule, HostLayout(spec, shard, layout, page_size, names))
         for (rule, name), names in sorted(tables.items())
@@ -96,7 +92,7 @@ def kind_names(spec: KVSpec) -> list[str]:
 
 
 def check_cacheable(spec: KVSpec) -> None:
-    """Raises if no page size suits all of a model's tables. Every kind of table can be cached."""
+    """Raises if no page size suits all of a model's tables. pdxfer 0.1 exported this."""
     checked_page_size(spec, None)
 
 

@@ -2,18 +2,14 @@
 
 import contextlib
 import os
-import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from typing import TypeVar
+from collections.abc import Sequence
+from concurrent.futures import Future, wait
 
 import torch
 
 from pdxfer.cache.storage import PageFormat, Storage, open_storage
-from pdxfer.cache.workers import Workers
+from pdxfer.cache.storage.deadline import start_step
 from pdxfer.errors import Timeout
-
-T = TypeVar("T")
 
 # A healthy client needs some time to start, however short the cache's waits are to be.
 _LEAST_SECONDS = 5.0
@@ -38,10 +34,10 @@ def open_in_time(
         if not job.exception():
             job.result().close()
 
-    job = _run_for(timeout, start)
-    if not job.done():
+    seconds, job = max(timeout, _LEAST_SECONDS), start_step(start)
+    if not wait([job], seconds).done:
         job.add_done_callback(close_late)
-        raise Timeout(f"The storage has not opened in {max(timeout, _LEAST_SECONDS):g} s.")
+        raise Timeout(f"The storage has not opened in {seconds:g} s.")
     return job.result()
 
 
@@ -50,16 +46,9 @@ def register_in_time(
 ) -> None:
     """If the back end hangs it may yet use the memory, so `resources` are closed only after it."""
     seconds = max(timeout, _LEAST_SECONDS) + memory.nbytes // _REGISTERED_BYTES_IN_SECOND
-    job = _run_for(seconds, lambda: storage.register(memory))
-    if not job.done():
+    job = start_step(lambda: storage.register(memory))
+    if not wait([job], seconds).done:
         kept = resources.pop_all()
         job.add_done_callback(lambda _: kept.close())
         raise Timeout(f"The storage has not taken the host pool in {seconds:g} s.")
     job.result()
-
-
-def _run_for(seconds: float, work: Callable[[], T]) -> Future[T]:
-    worker = Workers("open", 1)
-    job = worker.submit(work)
-    worker.close(min(max(seconds, _LEAST_SECONDS), threading.TIMEOUT_MAX))
-    return job

@@ -6,7 +6,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from pdxfer.cache.tiered.prefix import Lease, private_index
+from pdxfer.cache.tiered.held_pages import HeldPages, private_index
 from pdxfer.errors import InvalidArgument
 
 Trace = Sequence[Sequence[bytes]]
@@ -40,14 +40,14 @@ def index_hits(trace: Trace, pages: int, *, learns: bool) -> int:
     """The pages hit if each request loads and then saves, with the calls that the cache makes."""
     index, hits = private_index(pages), 0
     for keys in trace:
-        with Lease(index, keys) as lease:
-            hits += len(lease)
+        with HeldPages(index, keys) as held:
+            hits += len(held)
             if learns:
-                index.learn(lease.pages, True)
-            lease.reserve(evict=True)
-            lease.publish(len(lease.reserved), uses=1)
+                index.learn(held.pages, True)
+            held.reserve(evict=True)
+            held.publish(len(held.reserved), uses=1)
             if learns:
-                index.learn(lease.pages, False)
+                index.learn(held.pages, False)
     return hits
 
 

@@ -12,8 +12,8 @@ from pdxfer.cache.host.sizes import count_pages
 from pdxfer.cache.pool import MAX_BLOCKS, KVPool
 from pdxfer.cache.storage import Storage
 from pdxfer.cache.tiered.events import SectionFeed
+from pdxfer.cache.tiered.held_pages import private_index
 from pdxfer.cache.tiered.kinds import PageKind, kind_names
-from pdxfer.cache.tiered.prefix import private_index
 from pdxfer.cache.tiered.shared_pool import SharedHostPages, shared_path
 from pdxfer.cache.tiered.storage_tier import StorageTier
 from pdxfer.errors import Unsupported

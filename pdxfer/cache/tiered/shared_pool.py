@@ -13,6 +13,7 @@ import os
 import re
 import stat
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -23,16 +24,17 @@ from numpy.typing import NDArray
 
 from pdxfer._index import MOST_MEMBERS, PrefixIndex
 from pdxfer.cache.host.budget import HostBudget
-from pdxfer.cache.host.layout import ALIGNMENT, HostLayout, aligned
+from pdxfer.cache.host.layout import HostLayout
 from pdxfer.cache.host.pages import HostPages
 from pdxfer.cache.layout.shard import Shard
 from pdxfer.cache.lock_file import LockFile
+from pdxfer.cache.memory.host_memory import ALIGNMENT, aligned
 from pdxfer.cache.pool import KVPool
 from pdxfer.cache.tiered.stored_format import fingerprint, geometry
-from pdxfer.cache.workers import poll
+from pdxfer.checks import user_path
 from pdxfer.errors import InvalidArgument, OutOfMemory, Overloaded, SpecMismatch, Timeout
 
-# Changes with the file's layout, or the index's.
+# Raise this with any change to the layout of the file or of the index.
 _VERSION = 4
 _HUGE_PAGE = 2 << 20
 _HEADER_BYTES = 64 * ALIGNMENT
@@ -51,7 +53,7 @@ def shared_path(shared: str, shard: Shard) -> Path:
             "path that ends in one."
         )
     rank = f"tp{shard.tp_rank}.pp{shard.pp_rank}.dcp{shard.dcp_rank}"
-    return Path(folder or "/dev/shm", f"pdxfer-{name}.{rank}").absolute()
+    return (user_path("shared", folder or "/dev/shm") / f"pdxfer-{name}.{rank}").absolute()
 
 
 def remove_shared(shared: str, shard: Shard) -> None:
@@ -118,7 +120,7 @@ class SharedHostPages(HostPages):
     def _wait_to_join(self) -> None:
         """Making a large pool may take longer than the time-out, so its growth restarts that."""
         seen = 0
-        while not poll(self._enter, self._timeout):
+        while not _poll(self._enter, self._timeout):
             before, seen = seen, self._filled
             if seen == before:
                 raise Timeout(f"Another process has kept {self._path} locked for too long.")
@@ -208,7 +210,7 @@ class SharedHostPages(HostPages):
         return int(theirs["pages"])
 
     def _leave(self) -> None:
-        inside = poll(lambda: self._lock(_JOINING, fcntl.F_WRLCK), self._timeout)
+        inside = _poll(lambda: self._lock(_JOINING, fcntl.F_WRLCK), self._timeout)
         self._lock(_IN_USE, fcntl.F_UNLCK)
         if inside and self._lock(_IN_USE, fcntl.F_WRLCK) and os.fstat(self._fd).st_nlink:
             self._path.unlink(missing_ok=True)
@@ -218,3 +220,13 @@ class SharedHostPages(HostPages):
     def _lock(self, byte: int, kind: int) -> bool:
         """Locks of an open file, not of a process, so that one process may join twice."""
         return self._locks.try_lock_byte(byte, kind)
+
+
+def _poll(attempt: Callable[[], bool], timeout: float) -> bool:
+    """Repeats an attempt until it succeeds, since locks between processes have no timed wait."""
+    deadline = time.monotonic() + timeout
+    while not attempt():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.002)
+    return True

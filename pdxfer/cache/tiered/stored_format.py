@@ -13,7 +13,11 @@ from pdxfer.errors import InvalidArgument, Unsupported
 
 
 class StoredFormat:
-    """With `tp_lcm_size`, heads are stored as that many ranks would hold them."""
+    """How one section's pages are divided into parts, and named, in storage.
+
+    With `tp_lcm_size`, heads are stored as that many ranks would hold them, so that deployments of
+    different TP sizes find each other's parts.
+    """
 
     def __init__(self, layout: HostLayout, tp_lcm_size: int | None, prefix: str = "") -> None:
         """`prefix` starts the name of each part, since kinds of page have keys in common."""
@@ -29,12 +33,14 @@ class StoredFormat:
                 f"tp_lcm_size needs the layout page_head, which keeps each head together, not "
                 f"{layout.name}."
             )
+        # Of those ranks, the ones whose heads this rank holds.
         each = ranks // shard.tp_size
+        our_ranks = range(shard.tp_rank * each, (shard.tp_rank + 1) * each)
         # Each part, with its stack and where it starts in each of the stack's pieces.
         self._places: dict[Part, tuple[str, int, int]] = {}
         for stack in layout.stacks:
             first_ranks: dict[range, int] = {}
-            for rank in range(shard.tp_rank * each, (shard.tp_rank + 1) * each):
+            for rank in our_ranks:
                 first_ranks.setdefault(Shard(rank, ranks).heads_of(stack.tensor), rank)
             nbytes = stack.piece_bytes // len(first_ranks)
             for at, (heads, rank) in enumerate(first_ranks.items()):
@@ -47,10 +53,10 @@ class StoredFormat:
         self.format = PageFormat(
             spec.model, str(spec.dtype), fingerprint(stored), layout.layers, parts, shard
         )
-        self.released_format = None
-        """Where the first release, which knew no settings, stored the same pages."""
+        self.format_without_settings = None
+        """Where pdxfer 0.1, which knew no settings, stored the same pages, if elsewhere."""
         if stored.pop("settings", None) and "tables" not in stored:
-            self.released_format = replace(self.format, fingerprint=fingerprint(stored))
+            self.format_without_settings = replace(self.format, fingerprint=fingerprint(stored))
 
     def split(self, stacks: dict[str, Buffers]) -> list[Buffers]:
         """From the buffers of each tensor to those of each part."""
@@ -83,7 +89,7 @@ def geometry(layout: HostLayout) -> dict[str, object]:
             if layer in layout.layers and scales
         },
     }
-    # These are left out where they say nothing, so that the first release's pages keep their names.
+    # These are left out where they say nothing, so that pdxfer 0.1's pages keep their names.
     if spec.settings:
         facts["settings"] = dict(spec.settings)
     if shard.dcp_size > 1 and shard.dcp_interleave > 1:

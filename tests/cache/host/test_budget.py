@@ -50,7 +50,7 @@ def test_no_cgroup_leaves_the_machines_figures(tmp_path):
 def limits(monkeypatch, tmp_path):
     """Sets what the machine seems to have, apart from any other pool on it."""
     monkeypatch.delenv("LOCAL_WORLD_SIZE", raising=False)
-    monkeypatch.setattr(budget, "_notice_prefix", lambda: f"pdxfer-test-{hash(tmp_path)}-")
+    monkeypatch.setattr(budget, "_announcement_prefix", lambda: f"pdxfer-test-{hash(tmp_path)}-")
     return lambda *figures: monkeypatch.setattr(budget, "memory_limits", lambda: figures)
 
 

@@ -1,6 +1,8 @@
 import ctypes
 import mmap
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -159,6 +161,44 @@ def test_a_forked_child_that_drops_the_memory_keeps_its_own():
         finally:
             os._exit(2)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 0
+
+
+FORKING_PROGRAM = """
+import os, signal, sys
+import pdxfer, pytest
+
+pool = pdxfer.KVPool(pdxfer.KVSpec("m", 2, 8, 128), 128)
+host = pdxfer.HostPool(pool)
+host.backup(range(128), pages := host.alloc(128))  # enough to start the copy threads
+if not (child := os.fork()):
+    signal.alarm(60)
+    for call in (lambda: host.get_page(0), lambda: host.load(pages, range(128))):
+        with pytest.raises(pdxfer.InvalidState, match="process that made it"):
+            call()
+    host.close()
+    del host  # and with it the copy threads, which this process does not have
+    sys.exit(0)
+assert os.waitpid(child, 0)[1] == 0
+host.load(pages, range(128))
+"""
+
+
+def test_a_forked_child_is_refused_the_pool_and_can_exit():
+    subprocess.run([sys.executable, "-c", FORKING_PROGRAM], check=True)
+
+
+@pytest.mark.parametrize("kind", [HostPool, pdxfer.TieredCache])
+@pytest.mark.parametrize("host_bytes", [None, "1MiB"])
+def test_a_stage_without_a_cache_is_refused(kind, host_bytes):
+    spec = pdxfer.KVSpec("m", 2, 2, 8, layer_specs={1: pdxfer.LayerSpec(cached=False)})
+    with pytest.raises(pdxfer.Unsupported, match="no layer with a cache"):
+        kind(KVPool(spec, 4, Shard(pp_rank=1, pp_size=2)), host_bytes)
+
+
+@pytest.mark.parametrize("option", ["allocator", "budget", "pin"])
+def test_an_option_of_the_wrong_type_is_named(option):
+    with pytest.raises(pdxfer.InvalidArgument, match=f"{option} is 'other'"):
+        HostPool(KVPool(SPEC, 4), **{option: "other"})
 
 
 @pytest.mark.parametrize("pin", [True, False])

@@ -38,20 +38,19 @@ def random_case(seed, most_tokens):
     width, tokens = rng.choice([1, 4, 20, 64, 100, 256, 1152]), rng.randint(1, most_tokens)
     src_heads = range(first := rng.randint(0, 2), first + rng.randint(1, 5))
     dst_heads = range(first := rng.randint(0, 2), first + rng.randint(1, 5))
-    wanted = range(rng.randint(0, 2), rng.randint(3, 8))
     start = rng.choice([0, rng.randint(0, tokens)])
     src_buffer, src_shape, src_ids = random_side(rng, len(src_heads), width, tokens)
     dst_buffer, dst_shape, dst_ids = random_side(rng, len(dst_heads), width, tokens)
     src, dst = src_buffer.as_strided(*src_shape), dst_buffer.as_strided(*dst_shape)
 
     expected = dst_buffer.clone()
-    for head in set(src_heads) & set(dst_heads) & set(wanted):
+    for head in set(src_heads) & set(dst_heads):
         target = expected.as_strided(*dst_shape)[:, :, head - dst_heads.start]
         source = src[:, :, head - src_heads.start]
         target[rows(dst, dst_ids, start, tokens)] = source[rows(src, src_ids, start, tokens)]
 
     views = [View.of(src, "BNHD", src_heads.start)], [View.of(dst, "BNHD", dst_heads.start)]
-    pairing = Pairing(*views, heads=wanted, memory=(src, dst))
+    pairing = Pairing(*views, memory=(src, dst))
     if seed % 2:
         plan = pairing.plan(src_ids, dst_ids.tolist(), start, tokens)
     else:

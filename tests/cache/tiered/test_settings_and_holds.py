@@ -102,3 +102,17 @@ def test_padded_rows_and_numbers_of_other_types_are_taken(padding):
         host.backup(row, pages := host.alloc(4))
         host.load(pages, row)
     assert_holds(pool, A, [0, 1, 2, 3])
+
+
+@pytest.mark.parametrize("padding", [-1, 0, 9999])
+def test_padding_is_never_saved_as_the_end_of_a_prompt(padding):
+    with open_cache(blank_pool()) as cache:
+        with pytest.raises(pdxfer.InvalidBlocks, match=f"Block id {padding} is"):
+            cache.save(A, torch.tensor([1, 2, padding, padding]))
+        assert cache.lookup(A).result() == 0
+
+
+def test_a_shared_pool_may_be_named_under_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with open_cache(blank_pool(), shared="~/kv"):
+        assert list(tmp_path.glob("pdxfer-kv.*"))

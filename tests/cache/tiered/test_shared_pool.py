@@ -37,7 +37,7 @@ from pdxfer._index import PrefixIndex
 from pdxfer.cache.lock_file import LockFile
 from pdxfer.cache.memory.copier import Copier
 from pdxfer.cache.tiered.hashing import page_keys
-from pdxfer.cache.tiered.prefix import Lease
+from pdxfer.cache.tiered.held_pages import HeldPages
 
 pytestmark = pytest.mark.slow
 
@@ -210,8 +210,8 @@ def test_the_index_is_whole_wherever_a_kill_strikes(hammered):
         process.kill()
         process.join()
         for chain, keys in enumerate(CHAINS):
-            with Lease(index, keys) as lease:
-                assert np.array_equal(tags[lease.pages], chain * 1500 + np.arange(len(lease)))
+            with HeldPages(index, keys) as held:
+                assert np.array_equal(tags[held.pages], chain * 1500 + np.arange(len(held)))
         index.dismiss(1)
         free, cached, held, _ = index.counts()
         assert (free + cached, held) == (PAGES, 0)

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from pdxfer.cache.layout.pretrained.families import SPELLINGS, Family, family_named
+from pdxfer.cache.layout.spec import MAX_LAYERS
 from pdxfer.checks import whole_number
 from pdxfer.errors import InvalidArgument, Unsupported
 
 DECODER_SECTIONS = ("text_config", "llm_config", "language_config")
-_MOST_LAYERS = 1024
 
 
 class Config:
@@ -27,7 +27,7 @@ class Config:
 
     @property
     def layers(self) -> int:
-        return self.need("num_hidden_layers", _MOST_LAYERS)
+        return self.need("num_hidden_layers", MAX_LAYERS)
 
     def replace(self, **fields: Any) -> "Config":
         return Config(self.name, self.family, self.given | _under_saved_names(self.family, fields))

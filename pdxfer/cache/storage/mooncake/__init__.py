@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from pdxfer._store import checksums
-from pdxfer.cache.host.pool import Buffers
+from pdxfer.cache.host.pages import Buffers
 from pdxfer.cache.storage.base import BuffersInUse, PageFormat, Storage, Usage
 from pdxfer.cache.storage.mooncake.clients import (
     CHECKSUM_BYTES,

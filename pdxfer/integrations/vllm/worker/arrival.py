@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 
 from pdxfer.cache.memory.copier import DeviceEvent
-from pdxfer.cache.tiered.pending import Load
+from pdxfer.cache.tiered import Load
 from pdxfer.decode.api import Decode, Incoming, Offer
 from pdxfer.errors import (
     InvalidState,

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 
 from vllm.config import VllmConfig
 
-from pdxfer.cache.tiered import Hit, TieredCache
-from pdxfer.cache.tiered.pending import Load
+from pdxfer.cache.tiered import Hit, Load, TieredCache
 from pdxfer.errors import PdxferError
 from pdxfer.integrations.vllm import commands
 from pdxfer.integrations.vllm.commands import Prompt, ReportList

@@ -1,4 +1,4 @@
-"""Work that has started, for callers with an event loop and without."""
+"""One call on the cache: its deadline, its cancellation, and the results that it owes."""
 
 import contextlib
 import threading
@@ -18,12 +18,12 @@ _RECHECK_SECONDS = 0.1
 
 
 class Request:
-    """One call's results, its deadline and its cancellation, as the thread that serves it sees."""
+    """Shared by the thread that serves a call and the caller, who may cancel it at any time."""
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
         self.deadline = float("inf")
-        """For all waits together. `timeout` bounds each, and the first counts from the call."""
+        """When all waiting ends. Each wait is also bound by `timeout` since the last progress."""
         self._progressed_at = time.monotonic()
         self.holds = contextlib.ExitStack()
         """What must be let go of before the caller hears of the end. Add to it in `copying`."""
@@ -69,14 +69,14 @@ class Request:
 
     @contextlib.contextmanager
     def copying(self) -> Iterator[None]:
-        """Around every use of the caller's blocks."""
+        """Surrounds every use of the caller's blocks, so that `cancel` can wait for its end."""
         with self._copying:
             if self.cancelled:
                 raise Aborted("The call was cancelled.")
             yield
 
     def cancel(self) -> None:
-        give(self._cancelled, None)
+        set_unless_cancelled(self._cancelled, None)
         self.fail(Aborted("The call was cancelled."))
 
     def fail(self, error: BaseException) -> None:
@@ -104,6 +104,7 @@ class Load:
         return Pending(self._steps[check_layer(layer, self._layers)], self.cancel)
 
     def done(self) -> Pending[int]:
+        """Ends when every layer is in the blocks."""
         return self._done
 
     def cancel(self) -> None:
@@ -111,11 +112,10 @@ class Load:
         self._request.cancel()
 
     def _report(self, layer: int | None, tokens: int) -> None:
-        """That a layer has landed, or with None that the hit is settled."""
-        give(self._steps[layer], tokens)
+        """Tells the caller that a layer has landed, or with None that the hit is settled."""
+        set_unless_cancelled(self._steps[layer], tokens)
 
 
-def give(future: Future[T], value: T) -> None:
-    """Sets a result, unless a cancellation came first."""
+def set_unless_cancelled(future: Future[T], value: T) -> None:
     with contextlib.suppress(InvalidStateError):
         future.set_result(value)

@@ -1,4 +1,4 @@
-"""The prefix index, and leases on the host pages that it finds."""
+"""The prefix index, and holds on the host pages that it finds."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,6 @@ from typing import Self
 import numpy as np
 
 from pdxfer._index import PrefixIndex
-from pdxfer.cache.layout.planner import Ids
 
 
 def private_index(pages: int) -> PrefixIndex:
@@ -16,7 +15,7 @@ def private_index(pages: int) -> PrefixIndex:
     return PrefixIndex(memory, pages, 0, True, math.inf, -1)
 
 
-class Lease:
+class HeldPages:
     """Holds the host pages of a prompt's longest known prefix, and any reserved to extend it.
 
     Nothing evicts them before `release`, which may be called twice.
@@ -51,14 +50,10 @@ class Lease:
         self.reserved = np.concatenate((self.reserved, self._index.reserve(self.lacking, evict)))
 
     def publish(self, count: int, uses: int) -> None:
-        """The first reserved pages have been filled, and others may now find them."""
+        """Lets others find the first `count` reserved pages, which the caller has filled."""
         keys = b"".join(self.keys[len(self) : len(self) + count])
         filled = self._index.publish(self.reserved[:count], keys, uses)
         self.pages, self.reserved = np.concatenate((self.pages, filled)), self.reserved[count:]
-
-    def use(self, count: int) -> Ids:
-        """Counts a use of the leading pages, and returns how many each had before."""
-        return self._index.use(self.pages[:count])
 
     def release(self) -> None:
         held = np.concatenate((self.pages, self.reserved))
