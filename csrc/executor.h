@@ -1,6 +1,8 @@
 // What the transfer engine needs of the processor that copies a pool's bytes.
 #pragma once
 
+#include <stdexcept>
+
 #include "plan.h"
 
 namespace pdxfer {
@@ -27,6 +29,12 @@ class Executor {
   // Whether submit() only starts the copies. Each start then has a fixed cost, and may have to wait
   // for the model's kernels, so callers should give it all that they have at once.
   virtual bool is_asynchronous() const { return false; }
+
+  // Whether submit() answers a plan's SumRequest before it returns, and sum() may be called.
+  virtual bool can_sum() const { return false; }
+
+  // Answers each plan's SumRequest, and copies nothing.
+  virtual void sum(std::span<const CopyPlan>) { throw std::logic_error("this device cannot sum"); }
 
   // Whether so many copies are unfinished that submit() might have to wait for one of them.
   virtual bool is_crowded() { return false; }

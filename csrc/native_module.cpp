@@ -67,6 +67,18 @@ void bind_plan(nb::module_& module) {
       });
 }
 
+uint64_t checksum_of(CpuExecutor& executor, const OwnedPlan& owned, bool head_major,
+                     int64_t block_rows, bool copies) {
+  CopyPlan plan = owned.on_host();
+  if (plan.tensors.size() != 1 || plan.start == plan.end || block_rows < 1) {
+    throw std::invalid_argument("a checksum is of some rows of one tensor, in blocks of some rows");
+  }
+  uint64_t sum = 0;
+  plan.sum = {&sum, head_major, block_rows};
+  copies ? void(executor.submit({&plan, 1}, Reuse::later)) : executor.sum({&plan, 1});
+  return sum;
+}
+
 void bind_executors(nb::module_& module) {
   nb::class_<Executor>(module, "Executor")
       .def(
@@ -102,7 +114,9 @@ void bind_executors(nb::module_& module) {
           [](CpuExecutor& self, const OwnedPlan& plan, bool streaming) {
             self.submit({&plan.on_host(), 1}, streaming ? Reuse::later : Reuse::soon);
           },
-          "plan"_a, "streaming"_a = true, nb::call_guard<nb::gil_scoped_release>());
+          "plan"_a, "streaming"_a = true, nb::call_guard<nb::gil_scoped_release>())
+      .def("checksum", checksum_of, "plan"_a, "head_major"_a, "block_rows"_a, "copies"_a,
+           nb::call_guard<nb::gil_scoped_release>());
   module.def("simd_levels", [] {
     std::vector<std::string> names;
     for (const SimdLevel& level : simd_levels()) names.push_back(level.name);

@@ -13,6 +13,8 @@ namespace pdxfer {
 struct View {
   uint64_t address;
   int64_t block_stride, token_stride, head_stride;
+
+  bool is_head_major() const { return head_stride > token_stride; }
 };
 
 // Laid out as one row of a planner.Pairing.
@@ -38,11 +40,20 @@ struct BlockTable {
   }
 };
 
+// Asks for the checksum (row_sum.h) of the source rows of a plan that has one tensor. The rows
+// count in the order of a pool with this layout and block size.
+struct SumRequest {
+  uint64_t* result = nullptr;  // null asks for nothing
+  bool head_major = false;
+  int64_t block_rows = 1;
+};
+
 // Tokens [start, end) of some tensors. A plan borrows its arrays and has been checked already.
 struct CopyPlan {
   std::span<const TensorCopy> tensors;
   BlockTable src, dst;
   int64_t start = 0, end = 0;
+  SumRequest sum{};
 
   int64_t bytes() const {
     int64_t token_bytes = 0;
@@ -51,7 +62,7 @@ struct CopyPlan {
   }
 
   CopyPlan part(size_t tensor, int64_t from, int64_t to) const {
-    return {tensors.subspan(tensor, 1), src, dst, from, to};
+    return {tensors.subspan(tensor, 1), src, dst, from, to, sum};
   }
 };
 
@@ -95,6 +106,41 @@ struct Cursor {
   }
 };
 
+// Visits one tensor's runs. Rows that share a block on both sides go head by head if `head_major`,
+// and else token by token.
+template <class Visit>
+void walk(const CopyPlan& plan, const TensorCopy& tensor, bool head_major, Visit&& visit) {
+  Cursor src(plan.src, plan.start), dst(plan.dst, plan.start);
+  Run open{0, 0, 0};
+  for (int64_t left = plan.end - plan.start; left > 0;) {
+    const int64_t tokens = std::min({left, src.left_in_block(), dst.left_in_block()});
+    Axis outer{tokens, tensor.src.token_stride, tensor.dst.token_stride};
+    Axis inner{tensor.heads, tensor.src.head_stride, tensor.dst.head_stride};
+    if (head_major) std::swap(outer, inner);
+    int64_t bytes = tensor.row_bytes;
+    inner.fold_into(bytes);
+    if (inner.count == 1) outer.fold_into(bytes);
+
+    const uint64_t src_corner = src.address(tensor.src), dst_corner = dst.address(tensor.dst);
+    for (int64_t i = 0; i < outer.count; ++i) {
+      for (int64_t j = 0; j < inner.count; ++j) {
+        const uint64_t from = src_corner + i * outer.src_stride + j * inner.src_stride;
+        const uint64_t to = dst_corner + i * outer.dst_stride + j * inner.dst_stride;
+        if (from == open.src + open.bytes && to == open.dst + open.bytes) {
+          open.bytes += bytes;
+        } else {
+          if (open.bytes) visit(open);
+          open = {from, to, bytes};
+        }
+      }
+    }
+    src.advance(tokens);
+    dst.advance(tokens);
+    left -= tokens;
+  }
+  if (open.bytes) visit(open);
+}
+
 }  // namespace detail
 
 // Calls visit(Run) for each longest contiguous run, in the order of the source's layout:
@@ -102,36 +148,7 @@ struct Cursor {
 template <class Visit>
 void for_each_run(const CopyPlan& plan, Visit&& visit) {
   for (const TensorCopy& tensor : plan.tensors) {
-    const bool head_major = tensor.src.head_stride > tensor.src.token_stride;
-    detail::Cursor src(plan.src, plan.start), dst(plan.dst, plan.start);
-    Run open{0, 0, 0};
-    for (int64_t left = plan.end - plan.start; left > 0;) {
-      const int64_t tokens = std::min({left, src.left_in_block(), dst.left_in_block()});
-      detail::Axis outer{tokens, tensor.src.token_stride, tensor.dst.token_stride};
-      detail::Axis inner{tensor.heads, tensor.src.head_stride, tensor.dst.head_stride};
-      if (head_major) std::swap(outer, inner);
-      int64_t bytes = tensor.row_bytes;
-      inner.fold_into(bytes);
-      outer.fold_into(bytes);
-
-      const uint64_t src_corner = src.address(tensor.src), dst_corner = dst.address(tensor.dst);
-      for (int64_t i = 0; i < outer.count; ++i) {
-        for (int64_t j = 0; j < inner.count; ++j) {
-          const uint64_t from = src_corner + i * outer.src_stride + j * inner.src_stride;
-          const uint64_t to = dst_corner + i * outer.dst_stride + j * inner.dst_stride;
-          if (from == open.src + open.bytes && to == open.dst + open.bytes) {
-            open.bytes += bytes;
-          } else {
-            if (open.bytes) visit(open);
-            open = {from, to, bytes};
-          }
-        }
-      }
-      src.advance(tokens);
-      dst.advance(tokens);
-      left -= tokens;
-    }
-    if (open.bytes) visit(open);
+    detail::walk(plan, tensor, tensor.src.is_head_major(), visit);
   }
 }
 

@@ -52,6 +52,9 @@ class CpuExecutor(Executor):
     def run(self, plan: CopyPlan, streaming: bool = True) -> None:
         """Copies without the GIL. Streaming stores bypass the processor's cache."""
 
+    def checksum(self, plan: CopyPlan, head_major: bool, block_rows: int, copies: bool) -> int:
+        """The sum that a transfer makes of the source rows, in the copy's pass if it `copies`."""
+
 def simd_levels() -> list[str]:
     """Those that this processor has, best first."""
 

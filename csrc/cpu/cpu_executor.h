@@ -1,6 +1,8 @@
 // Executes plans whose two sides are in host memory.
 #pragma once
 
+#include <optional>
+
 #include "cpu/copy_threads.h"
 #include "cpu/simd.h"
 
@@ -15,11 +17,16 @@ class CpuExecutor final : public Executor {
   Ticket submit(std::span<const CopyPlan> plans, Reuse reuse) override;
   Ticket finished() override { return tickets_; }
   bool has_fired(uint64_t) override { return true; }
+  bool can_sum() const override { return true; }
+  void sum(std::span<const CopyPlan> plans) override { run(plans, std::nullopt); }
 
  private:
-  void copy(const CopyPlan& plan, Reuse reuse) const;
+  // Where `reuse` is empty, the rows are only summed.
+  void run(std::span<const CopyPlan> plans, std::optional<Reuse> reuse);
+  void copy(const CopyPlan& job, Reuse reuse) const;
+  Digest sum_chunk(const CopyPlan& job, std::optional<Reuse> reuse) const;
 
-  CopyRuns copy_runs_;
+  const SimdLevel& level_;
   CopyThreads threads_;
   std::atomic<Ticket> tickets_ = 0;
 };

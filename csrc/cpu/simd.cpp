@@ -13,6 +13,9 @@ constexpr int64_t kLine = 64;
 // Scattered runs defeat the hardware prefetcher, so the source is requested this far ahead.
 constexpr int64_t kPrefetchBytes = 4096;
 
+// So little is hashed at a time that the prefetches before it are still on their way meanwhile.
+constexpr int64_t kSummedBytes = 512;
+
 char* pointer(uint64_t address) { return reinterpret_cast<char*>(address); }
 
 // A position in the sources of a list of runs, which moves a line at a time.
@@ -47,28 +50,40 @@ void copy_short(char* to, const char* from, int64_t bytes) {
 }
 
 // Only whole, aligned lines go through Line: a streaming store of part of a line is very slow.
-template <void (*Line)(char*, const char*)>
-void copy_by_line(std::span<const Run> runs) {
+template <void (*Line)(char*, const char*), bool kSums>
+void copy_by_line(std::span<const Run> runs, Checksum* checksum) {
   Prefetcher prefetcher(runs);
   for (const Run& run : runs) {
     char* to = pointer(run.dst);
     const char* from = pointer(run.src);
-    int64_t at = run.bytes < kLine ? run.bytes : -run.dst % kLine;
+    int64_t at = run.bytes < kLine ? run.bytes : -run.dst % kLine, summed = 0;
     copy_short(to, from, at);
     for (; at + kLine <= run.bytes; at += kLine) {
       prefetcher.step();
       Line(to + at, from + at);
+      if (kSums && at - summed >= kSummedBytes) {
+        checksum->add(from + summed, kSummedBytes);
+        summed += kSummedBytes;
+      }
     }
     if (run.bytes % kLine || run.dst % kLine) {
       prefetcher.step();
       copy_short(to + at, from + at, run.bytes - at);
     }
+    if (kSums) checksum->add(from + summed, run.bytes - summed);
   }
+}
+
+template <void (*Line)(char*, const char*)>
+void copy_with(std::span<const Run> runs, Checksum* checksum) {
+  checksum ? copy_by_line<Line, true>(runs, checksum) : copy_by_line<Line, false>(runs, nullptr);
 }
 
 void store(char* to, const char* from) { std::memcpy(to, from, kLine); }
 
-void copy_portable(std::span<const Run> runs, Reuse) { copy_by_line<store>(runs); }
+void copy_portable(std::span<const Run> runs, Reuse, Checksum* checksum) {
+  copy_with<store>(runs, checksum);
+}
 
 #if defined(__x86_64__)
 
@@ -86,15 +101,17 @@ void copy_portable(std::span<const Run> runs, Reuse) { copy_by_line<store>(runs)
   _mm512_store_si512(to, _mm512_loadu_si512(from));
 }
 
-[[gnu::target("avx2"), gnu::flatten]] void copy_avx2(std::span<const Run> runs, Reuse reuse) {
-  if (reuse == Reuse::soon) return copy_by_line<store>(runs);
-  copy_by_line<stream_avx2>(runs);
+[[gnu::target("avx2"), gnu::flatten]] void copy_avx2(std::span<const Run> runs, Reuse reuse,
+                                                     Checksum* checksum) {
+  if (reuse == Reuse::soon) return copy_with<store>(runs, checksum);
+  copy_with<stream_avx2>(runs, checksum);
   _mm_sfence();
 }
 
-[[gnu::target("avx512f"), gnu::flatten]] void copy_avx512(std::span<const Run> runs, Reuse reuse) {
-  if (reuse == Reuse::soon) return copy_by_line<store_avx512>(runs);
-  copy_by_line<stream_avx512>(runs);
+[[gnu::target("avx512f"), gnu::flatten]] void copy_avx512(std::span<const Run> runs, Reuse reuse,
+                                                          Checksum* checksum) {
+  if (reuse == Reuse::soon) return copy_with<store_avx512>(runs, checksum);
+  copy_with<stream_avx512>(runs, checksum);
   _mm_sfence();
 }
 
@@ -102,14 +119,26 @@ void copy_portable(std::span<const Run> runs, Reuse) { copy_by_line<store>(runs)
 
 }  // namespace
 
+void sum_runs(std::span<const Run> runs, Checksum& checksum) {
+  Prefetcher prefetcher(runs);
+  for (const Run& run : runs) {
+    for (int64_t at = 0; at < run.bytes; at += kSummedBytes) {
+      const int64_t bytes = std::min(run.bytes - at, kSummedBytes);
+      for (int64_t ahead = 0; ahead < bytes; ahead += kLine) prefetcher.step();
+      checksum.add(pointer(run.src + at), bytes);
+    }
+  }
+}
+
 const std::vector<SimdLevel>& simd_levels() {
   static const std::vector<SimdLevel> levels = [] {
     std::vector<SimdLevel> found;
 #if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx512f")) found.push_back({"avx512", copy_avx512});
-    if (__builtin_cpu_supports("avx2")) found.push_back({"avx2", copy_avx2});
+    if (__builtin_cpu_supports("avx512f"))
+      found.push_back({"avx512", copy_avx512, xxh3::add_with_avx512});
+    if (__builtin_cpu_supports("avx2")) found.push_back({"avx2", copy_avx2, xxh3::add_with_avx2});
 #endif
-    found.push_back({"portable", copy_portable});
+    found.push_back({"portable", copy_portable, xxh3::add_portably});
     return found;
   }();
   return levels;

@@ -9,9 +9,9 @@
 #include <nanobind/stl/vector.h>
 #include <unistd.h>
 
-#include "store/checksum.h"
 #include "store/store.h"
 #include "store/usrbio.h"
+#include "xxh3.h"
 
 namespace pdxfer {
 namespace {

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "store/checksum.h"
 #include "store/files.h"
+#include "xxh3.h"
 
 namespace pdxfer {
 

@@ -8,7 +8,7 @@
 #include <cstring>
 #include <thread>
 
-#include "store/checksum.h"
+#include "xxh3.h"
 
 namespace pdxfer {
 namespace {

@@ -40,9 +40,9 @@ struct LinkParts {
   std::shared_ptr<Connection> connection;
   Route route;
   Ring ring;
-  // Host memory for checksums, or 0 for none. Both ends must have the same size.
-  uint64_t scratch;
-  int64_t scratch_bytes;
+  SumKind sum;
+  std::span<char>
+      scratch;  // host memory for checksums, which holds at least a slot of a small ring
 };
 
 // Once the engine has it, only the engine's thread calls it, except for route().
@@ -53,7 +53,7 @@ class Link {
         route_(std::move(parts.route)),
         ring_(parts.ring),
         executor_(executor),
-        checksummer_(executor, parts.scratch, parts.scratch_bytes) {}
+        checksummer_(parts.sum, route_, ring_, executor, parts.scratch) {}
   virtual ~Link() = default;
 
   // Does a bounded amount of work, and returns whether there was any.

@@ -184,20 +184,24 @@ void make_sender(Running<Sender>* self, Engine& engine, Executor& executor, cons
 }
 
 void bind_links(nb::module_& module) {
+  nb::enum_<SumKind>(module, "SumKind")
+      .value("none", SumKind::none)
+      .value("legacy", SumKind::legacy)
+      .value("xxh3", SumKind::xxh3);
   nb::class_<LinkParts>(module, "LinkParts")
       .def(
           "__init__",
           [](LinkParts* self, Handle<Connection>& connection, const std::vector<Piece>& pieces,
              const std::vector<RouteTable>& tables, int64_t ring_slots, int64_t slot_bytes,
-             uint64_t scratch, int64_t scratch_bytes) {
+             SumKind sum, uint64_t scratch, size_t scratch_bytes) {
             new (self) LinkParts{connection.target,
                                  {pieces, tables},
                                  {ring_slots, slot_bytes},
-                                 scratch,
-                                 scratch_bytes};
+                                 sum,
+                                 {reinterpret_cast<char*>(scratch), scratch_bytes}};
           },
-          "connection"_a, "pieces"_a, "tables"_a, "ring_slots"_a, "slot_bytes"_a, "scratch"_a,
-          "scratch_bytes"_a);
+          "connection"_a, "pieces"_a, "tables"_a, "ring_slots"_a, "slot_bytes"_a, "sum"_a,
+          "scratch"_a, "scratch_bytes"_a);
   bind_link<Sender>(module, "Sender")
       .def("__init__", make_sender, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def("start", [](Running<Sender>& self, SourceHandle& source, uint64_t leg,

@@ -90,16 +90,24 @@ bool Receiver::finish_copies() {
 
 void Receiver::land(const Notice& notice, Grant& grant) {
   const uint64_t leg = grant.extent.leg;
-  bool wanted = false;
-  for (const Entry& entry : notice.entries) {
+  // The sums are of the pool's blocks, after every write of this notice, so they also show bytes
+  // that went astray on this side.
+  std::array<uint64_t, kMostEntries> sums;
+  for (size_t at = 0; at < notice.entries.size(); ++at) {
+    const Entry& entry = notice.entries[at];
     const Piece& piece = route_.pieces[entry.piece];
-    const BlockTable table = grant.extent.dst_table(route_, piece);
-    if (entry.checksum !=
-        checksummer_.sum(piece.copy, piece.copy.dst, table, entry.start, entry.end)) {
+    const BlockTable blocks = grant.extent.dst_table(route_, piece);
+    checksummer_.add(sums[at], {piece, piece.copy.dst, blocks, entry.start, entry.end});
+  }
+  checksummer_.finish();
+  bool wanted = false;
+  for (size_t at = 0; at < notice.entries.size(); ++at) {
+    const Entry& entry = notice.entries[at];
+    if (entry.checksum != sums[at]) {
       grants_.erase(leg);
       return report(EventKind::corrupt, leg, entry.piece);
     }
-    wanted |= grant.land(entry, piece);
+    wanted |= grant.land(entry, route_.pieces[entry.piece]);
   }
   if (wanted) report(EventKind::landed, leg);
   if (grant.is_complete()) grants_.erase(leg);

@@ -103,7 +103,7 @@ struct Dense {
 
   // In a slot, the order is that of decode's pool, which keeps its runs long.
   static Dense in_slot(const TensorCopy& copy, int64_t start, int64_t end, uint64_t address) {
-    return {copy, start, end, address, copy.dst.head_stride > copy.dst.token_stride};
+    return {copy, start, end, address, copy.dst.is_head_major()};
   }
 
   // Each one starts on a cache line.
@@ -115,21 +115,36 @@ struct Dense {
 // Plans of one tensor each, with room for the tensors that they borrow.
 class PlanList {
  public:
-  void add(const TensorCopy& copy, BlockTable src, BlockTable dst, int64_t start, int64_t end) {
+  void add(const TensorCopy& copy, BlockTable src, BlockTable dst, int64_t start, int64_t end,
+           SumRequest sum = {}) {
     tensors_.push_back(copy);
-    plans_.push_back({{}, src, dst, start, end});
+    plans_.push_back({{}, src, dst, start, end, sum});
   }
 
   // Empties the list. Returns 0 if there was nothing to copy.
   Executor::Ticket submit(Executor& executor, Reuse reuse) {
-    for (size_t i = 0; i < plans_.size(); ++i) plans_[i].tensors = {&tensors_[i], 1};
-    const Executor::Ticket ticket = plans_.empty() ? 0 : executor.submit(plans_, reuse);
-    tensors_.clear();
-    plans_.clear();
+    const Executor::Ticket ticket = plans_.empty() ? 0 : executor.submit(whole_plans(), reuse);
+    clear();
     return ticket;
   }
 
+  // Empties the list too, but only sums its rows.
+  void sum(Executor& executor) {
+    if (!plans_.empty()) executor.sum(whole_plans());
+    clear();
+  }
+
  private:
+  std::span<const CopyPlan> whole_plans() {
+    for (size_t i = 0; i < plans_.size(); ++i) plans_[i].tensors = {&tensors_[i], 1};
+    return plans_;
+  }
+
+  void clear() {
+    tensors_.clear();
+    plans_.clear();
+  }
+
   std::vector<TensorCopy> tensors_;
   std::vector<CopyPlan> plans_;
 };

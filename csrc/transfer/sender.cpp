@@ -137,6 +137,7 @@ bool Sender::start_batches() {
   if (!count) return false;
   submit(mapped_, Reuse::later);
   const Executor::Ticket ticket = gather(frame_bytes);
+  checksummer_.finish();
   planned_.clear();
   for (auto batch = batches_.end() - count; batch != batches_.end(); ++batch) {
     batch->ticket = ticket;
@@ -220,10 +221,10 @@ bool Sender::fill(Batch& batch, size_t index, int64_t tokens) {
   }
   if (!send.began[piece.layer]) send.began[piece.layer] = now();
   const SourceRows& src = planned_.emplace_back(*send.source, table, piece.copy.src, start, stop);
-  const uint64_t checksum = checksummer_.sum(piece.copy, src.view(), src.blocks(), start, stop);
-  batch.notice.entries.push_back(
-      {uint32_t(index), lane, uint32_t(start), uint32_t(stop), checksum});
-  write(batch, piece, src, lane, start, stop);
+  std::vector<Entry>& entries = batch.notice.entries;
+  entries.reserve(kMostEntries);  // They must not move, since their checksums are written later.
+  entries.push_back({uint32_t(index), lane, uint32_t(start), uint32_t(stop), 0});
+  write(batch, piece, src, entries.back());
   send.next_row[index] = stop;
   send.pieces_left -= stop == last;
   return stop == end;
@@ -246,19 +247,22 @@ int64_t Sender::rows_that_fit(const Batch& batch, const Piece& piece, Lane lane)
   }
 }
 
-void Sender::write(Batch& batch, const Piece& piece, const SourceRows& rows, Lane lane,
-                   int64_t start, int64_t end) {
+void Sender::write(Batch& batch, const Piece& piece, const SourceRows& rows, Entry& entry) {
+  const Lane lane = entry.lane;
+  const int64_t start = entry.start, end = entry.end;
   const BlockTable src = rows.blocks(), dst = batch.send->extent.dst_table(route_, piece);
   TensorCopy copy = piece.copy;
   copy.src = rows.view();
+  const PoolRows summed{piece, copy.src, src, start, end};
   switch (lane) {
     case Lane::mapped: {
       const Remote& remote = remotes_[piece.dst_region];
       copy.dst.address += remote.mapped_at.value() - remote.address;
-      mapped_.add(copy, src, dst, start, end);
+      mapped_.add(copy, src, dst, start, end, checksummer_.with_copy(entry.checksum, summed));
       break;
     }
     case Lane::put:
+      checksummer_.add(entry.checksum, summed);
       for_each_run({{&copy, 1}, src, dst, start, end}, [&](const Run& run) {
         connection_->put(run, *locals_[piece.src_region], piece.dst_region);
         ++batch.puts;
@@ -271,7 +275,8 @@ void Sender::write(Batch& batch, const Piece& piece, const SourceRows& rows, Lan
       const Dense frame = Dense::in_slot(copy, start, end, slot + batch.slot_bytes);
       batch.slot_bytes += Dense::slot_bytes(copy, end - start);
       copy.dst = frame.view;
-      gathered_.add(copy, src, frame.table, start, end);
+      gathered_.add(copy, src, frame.table, start, end,
+                    checksummer_.with_copy(entry.checksum, summed));
       break;
     }
   }

@@ -86,8 +86,7 @@ class Sender final : public Link {
   bool has_fired(uint64_t event);
   bool fill(Batch& batch, size_t piece, int64_t tokens);
   int64_t rows_that_fit(const Batch& batch, const Piece& piece, Lane lane) const;
-  void write(Batch& batch, const Piece& piece, const SourceRows& rows, Lane lane, int64_t start,
-             int64_t end);
+  void write(Batch& batch, const Piece& piece, const SourceRows& rows, Entry& entry);
   Executor::Ticket gather(int64_t frame_bytes);
   bool advance_batches();
   void announce(Batch& batch);

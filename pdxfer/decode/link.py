@@ -53,7 +53,7 @@ class ReceiveLink:
         `unmappable` is why a prefill on this host cannot write the pool with its GPU.
         """
         contexts = self._contexts = links.contexts
-        self._route, self._lock = negotiated.route, links.lock
+        self._negotiated, self._route, self._lock = negotiated, negotiated.route, links.lock
         self._receiver: _ucx.Receiver | None = None
         self.one_sided = True
         self.writer_on_gpu = False
@@ -159,7 +159,7 @@ class ReceiveLink:
 
     def _parts(self, ring: Ring[Any]) -> _ucx.LinkParts:
         return link_parts(
-            self._connection, self._route, self._pieces, ring=ring.shape, scratch=self._scratch
+            self._connection, self._negotiated, self._pieces, ring=ring.shape, scratch=self._scratch
         )
 
     def _describe_pool(self, unmappable: Unavailable | None) -> list[RemoteRegion]:

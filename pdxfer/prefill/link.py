@@ -84,7 +84,7 @@ class SendLink:
             scratch = links.rings.scratch(buffers) if negotiated.checksums else None
             pieces, self._rules = self._plan_pieces()
             self._parts = link_parts(
-                self._connection, negotiated.route, pieces, ring=ring, scratch=scratch
+                self._connection, negotiated, pieces, ring=ring, scratch=scratch
             )
             self._held = held.pop_all()
 

@@ -127,6 +127,11 @@ class Grant:
     @property
     def landed_at(self) -> list[float]: ...
 
+class SumKind(enum.Enum):
+    none = 0
+    legacy = 1
+    xxh3 = 2
+
 class LinkParts:
     def __init__(
         self,
@@ -135,6 +140,7 @@ class LinkParts:
         tables: Sequence[RouteTable],
         ring_slots: int,
         slot_bytes: int,
+        sum: SumKind,
         scratch: int,
         scratch_bytes: int,
     ) -> None: ...

@@ -109,7 +109,7 @@ class Rings:
         self._lock = threading.Lock()
 
     def scratch(self, held: ExitStack) -> HostBuffer:
-        """Where a link gathers the bytes that it makes a checksum of."""
+        """Where a link gathers rows that it cannot sum where they lie."""
         return HostBuffer(self._copier, SMALL_RING.slot_bytes, held)
 
     def for_receiving(

@@ -25,9 +25,10 @@ FEATURES = (
     "decode context parallelism",
     "large slots",
     "mapping probes",
+    "xxh3 checksums",
 )
-"""These names are on the wire, so none may change. No cache needs the last two, which are used
-only with a peer that knows them."""
+"""These names are on the wire, so none may change. No cache needs those from "large slots" on,
+which are used only with a peer that knows them."""
 
 _FIRST_DTYPES = {"bfloat16", "float16", "float32", "float8_e4m3fn", "float8_e5m2", "uint8", "int8"}
 _FIRST_MOST_TABLES = 32

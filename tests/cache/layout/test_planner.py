@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
+import xxhash
 
 import pdxfer
 from pdxfer import _native
@@ -66,6 +67,62 @@ def test_executor_equals_torch_indexing_and_touches_nothing_else(simd, streaming
         plan, buffer, expected = random_case(seed, 4000 if seed % 10 == 0 else 150)
         executor.run(plan, streaming)
         assert torch.equal(buffer, expected), f"seed {seed}"
+
+
+def padded_xxh3(data):
+    return xxhash.xxh3_128_digest(data + bytes(-len(data) % 1024))
+
+
+def documented_sum(sent, start, head_major, block_rows):
+    """As docs/protocol.md words it, of rows as [token, head, byte] that begin with row `start`."""
+    digests, in_chunk = b"", max((256 << 10) // sent[0].nbytes, 1)
+    for first in range(0, len(sent), in_chunk):
+        chunk = sent[first : first + in_chunk]
+        blocks = np.split(chunk, range(-(start + first) % block_rows, len(chunk), block_rows))
+        ordered = (block.swapaxes(0, 1) if head_major else block for block in blocks)
+        digests += padded_xxh3(b"".join(block.tobytes() for block in ordered))
+    return int.from_bytes(padded_xxh3(digests)[8:])
+
+
+@pytest.mark.parametrize("simd", _native.simd_levels())
+def test_a_checksum_is_the_documented_one_in_every_layout_with_or_without_a_copy(simd):
+    executor = _native.CpuExecutor(3, simd)
+    for seed in range(150):
+        rng = random.Random(seed)
+        width, heads = rng.choice([1, 4, 20, 64, 100, 256, 1152]), rng.randint(1, 5)
+        tokens = rng.randint(1, 3000 if seed % 5 == 0 else 150)
+        start = rng.choice([0, rng.randrange(tokens)])
+        src_buffer, src_shape, src_ids = random_side(rng, heads, width, tokens)
+        dst_buffer, dst_shape, dst_ids = random_side(rng, heads, width, tokens)
+        src, dst = src_buffer.as_strided(*src_shape), dst_buffer.as_strided(*dst_shape)
+        pairing = Pairing([View.of(src, "BNHD")], [View.of(dst, "BNHD")])
+        plan, untouched = pairing.plan(src_ids, dst_ids, start, tokens), dst_buffer.clone()
+        sent = src[rows(src, src_ids, start, tokens)]
+        order = rng.random() < 0.5, rng.choice([1, 3, 16, dst.shape[1]])
+        expected = documented_sum(sent.numpy(), start, *order)
+
+        assert executor.checksum(plan, *order, copies=False) == expected, f"seed {seed}"
+        assert torch.equal(dst_buffer, untouched), f"seed {seed}"
+        assert executor.checksum(plan, *order, copies=True) == expected, f"seed {seed}"
+        untouched.as_strided(*dst_shape)[rows(dst, dst_ids, start, tokens)] = sent
+        assert torch.equal(dst_buffer, untouched), f"seed {seed}"
+
+
+def test_a_checksum_shows_one_wrong_bit_and_two_blocks_in_each_others_place():
+    generator = torch.Generator().manual_seed(0)
+    pool = torch.randint(256, (40, 4, 16, 256), dtype=torch.uint8, generator=generator)
+    pairing, executor = Pairing(*[[View.of(pool, "BHND")]] * 2), _native.CpuExecutor(1)
+
+    def checksum(ids):
+        return executor.checksum(pairing.plan(ids, ids, 0, 640), True, 16, copies=False)
+
+    ids = list(range(40))
+    sums = [checksum(ids), checksum([1, 0, *ids[2:]]), checksum(ids[16:32] + ids[:16] + ids[32:])]
+    for at in [0, pool.numel() - 1, *random.Random(0).sample(range(pool.numel()), 100)]:
+        pool.view(-1)[at] ^= 1 << at % 8
+        sums.append(checksum(ids))
+        pool.view(-1)[at] ^= 1 << at % 8
+    assert len(set(sums)) == len(sums)
 
 
 @pytest.fixture
