@@ -25,13 +25,12 @@ class CallerBlocks:
         used: dict[str, Ids] = {}
         for name, table in self._memory.tables.items():
             ids, blocks = self._ids[name], self._memory.table_blocks[name]
-            needed = [tokens] if table.has_every_token else ends
-            used[name] = np.concatenate(
-                [ids[:0], *(table.used_ids(ids, blocks, n) for n in needed)]
-            )
-            if table.has_every_token:
+            prefixes = [tokens] if table.has_every_token else ends
+            by_prefix = [table.used_ids(ids, blocks, end) for end in prefixes]
+            for some in by_prefix:
                 # A row that is too short, and padded with 0s, would save block 0 as the prompt's.
-                check_distinct(used[name])
+                check_distinct(some)
+            used[name] = np.concatenate([ids[:0], *by_prefix])
         return self._memory.blocks.hold_for_reading(used)
 
     def check_for_loading(self, tokens: int, cached: int) -> ReadHold:

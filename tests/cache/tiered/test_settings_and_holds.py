@@ -105,8 +105,10 @@ def test_padded_rows_and_numbers_of_other_types_are_taken(padding):
 
 
 @pytest.mark.parametrize("padding", [-1, 0, 9999])
-def test_padding_is_never_saved_as_the_end_of_a_prompt(padding):
-    with open_cache(blank_pool()) as cache:
+@pytest.mark.parametrize("window", [None, 48])
+def test_padding_is_never_saved_as_the_end_of_a_prompt(window, padding):
+    spec = replace(SPEC, layer_specs=dict.fromkeys(range(3), pdxfer.LayerSpec(window=window)))
+    with open_cache(blank_pool(spec)) as cache:
         with pytest.raises(pdxfer.InvalidBlocks, match=f"Block id {padding} is"):
             cache.save(A, torch.tensor([1, 2, padding, padding]))
         assert cache.lookup(A).result() == 0
