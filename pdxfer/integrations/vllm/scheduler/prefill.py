@@ -112,12 +112,12 @@ class PrefillRequests:
             self._context.commands.append((request_id, commands.Refuse(*unmatched)))
 
     def _address_fields(self) -> dict[str, Any]:
-        context = self._context
-        replica = context.config.parallel_config.data_parallel_index
-        found = {"remote_addresses": list(context.addresses), "remote_dp_rank": replica}
-        if context.settings.push and context.addresses:
-            found |= params.push_identity(context.addresses)
-        return found
+        """The fields of a reply that say where this replica's ranks listen."""
+        addresses = self._context.addresses
+        fields: dict[str, Any] = {"remote_addresses": list(addresses)}
+        if self._context.settings.push and addresses:
+            fields |= params.push_identity(addresses)
+        return fields
 
     def _restart(self, send: _Send) -> None:
         if send.sent_tokens and not send.had_last_chunk:
