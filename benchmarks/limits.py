@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 # This is far more than a processor's caches hold, as the pools are.
-BYTES = 512 << 20
+BYTES = 256 << 20
 
 
 class Limits:

@@ -6,10 +6,10 @@ import multiprocessing
 import os
 import threading
 import time
-import zlib
 from collections.abc import Iterator
 
 import numpy as np
+import xxhash
 from peers import PEERS, Fragments
 
 PATIENCE_SECONDS = 120
@@ -115,11 +115,11 @@ class _Side:
         return cpu, digest
 
     def digest(self, ids: np.ndarray) -> int:
-        crc = 0
+        digest = xxhash.xxh3_64()
         for tensor in self.tensors:
             moved = tensor[ids]
-            crc = zlib.crc32(moved if self.work.device == "cpu" else moved.cpu().numpy(), crc)
-        return crc
+            digest.update(moved if self.work.device == "cpu" else moved.cpu().numpy())
+        return digest.intdigest()
 
 
 def _serve(role: str, work: Fragments, pipe) -> None:

@@ -40,10 +40,10 @@ def _address(tensor) -> int:
 
 
 def _nixl_agent(name: str, tcp: bool, guarded: bool):
-    """An agent that is not `guarded` does not notice a dead peer, and is sometimes faster.
+    """An agent that is not `guarded` does not notice a dead peer, and is often faster.
 
     It has no progress thread, which would spin through the other contenders' turns. Decode
-    polls in its place.
+    polls in its place, which is as fast.
     """
     os.environ.update(UCX_NET_DEVICES="lo", NIXL_LOG_LEVEL="ERROR")
     os.environ["UCX_TLS"] = "tcp,self" if tcp else "all"
@@ -209,4 +209,5 @@ def settings_to_try(peer: str, tcp: bool) -> list[dict]:
         return [{"by_layer": by_layer} for by_layer in both if tcp]
     if peer == "nixl":
         return [{"tcp": tcp, "guarded": g, "by_layer": b} for g in both for b in both]
-    return [{"tcp": tcp, "guarded": guarded, "chunk": 1 << 20} for guarded in both]
+    staged = (False, 512 << 10), (False, 1 << 20), (True, 1 << 20)
+    return [{"tcp": tcp, "guarded": guarded, "chunk": chunk} for guarded, chunk in staged]

@@ -39,8 +39,9 @@ def _speed(contender: dict) -> float:
 
 
 def _best(cell: list[dict], *names: str) -> dict | None:
-    """The contender of these names with the highest median."""
-    return max((each for each in cell if each["name"] in names), key=_speed, default=None)
+    """Of the contenders with these names that stayed longest, the one with the highest median."""
+    named = (each for each in cell if each["name"] in names)
+    return max(named, key=lambda each: (len(each["runs"]), _speed(each)), default=None)
 
 
 def _ratio(cell: list[dict], ours: str, *others: str) -> str:

@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import functools
 import os
+import random
 import sys
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -20,9 +21,10 @@ from pdxfer.cli.measure.driver import connected
 from pdxfer.cli.measure.sink import local_sink
 from pdxfer.cli.measure.workloads import WORKLOADS, Case
 
-# A peer that is this many times slower than another cannot be the best, and would take minutes.
-HOPELESS = 3
-TURNS_BEFORE_GIVING_UP = 2
+# Giving every setting of every peer all the turns would take half an hour. A setting leaves once
+# it is HOPELESS times slower than another, and only finalists outlast the trial.
+HOPELESS = 4
+TRIAL_TURNS = 3
 
 
 @dataclass
@@ -78,18 +80,30 @@ async def _cell(
                 run = functools.partial(_run_limit, copy, count)
                 contenders.append(Contender("limit", {"at_once": count}, run))
         await _take_turns(contenders, chosen.runs)
-    # The first run warms up, and does not count.
-    return [{"name": c.name, "settings": c.settings, "runs": c.runs[1:]} for c in contenders]
+    # The first run warms up, and counts only where there is no other.
+    return [
+        {"name": each.name, "settings": each.settings, "runs": each.runs[1:] or each.runs}
+        for each in contenders
+    ]
 
 
 async def _take_turns(contenders: list[Contender], runs: int) -> None:
+    others = [each for each in contenders if each.name not in PEERS]
     peers = [each for each in contenders if each.name in PEERS]
-    for turn in range(runs + 1):
-        if turn == TURNS_BEFORE_GIVING_UP and peers:
-            bar = max(peer.fastest for peer in peers) / HOPELESS
-            contenders = [c for c in contenders if c.name not in PEERS or c.fastest >= bar]
-        for contender in contenders:
+    for turn in range(1, runs + 2):
+        # Whoever always followed the same contender would always find the caches as it left them.
+        for contender in random.sample(others + peers, len(others + peers)):
             contender.runs.append(await contender.run())
+        peers.sort(key=lambda peer: peer.fastest, reverse=True)
+        peers = [peer for peer in peers if peer.fastest * HOPELESS >= peers[0].fastest]
+        if turn == TRIAL_TURNS:
+            peers = _finalists(peers)
+
+
+def _finalists(fastest_first: list[Contender]) -> list[Contender]:
+    """The two fastest settings of all, and the fastest of each peer."""
+    names = [peer.name for peer in fastest_first]
+    return [peer for at, peer in enumerate(fastest_first) if at < 2 or peer.name not in names[:at]]
 
 
 async def _run_pdxfer(run_once) -> dict:
