@@ -6,7 +6,7 @@ NATIVE := $(shell find csrc -type f)
 
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test quick pytest lint build sanitized system-packages clean
+.PHONY: demo test quick pytest ruff lint build sanitized system-packages clean
 
 demo: build
 	$(BIN)/pdxfer demo $(ARGS)
@@ -18,14 +18,14 @@ pytest quick: export PYTHONDONTWRITEBYTECODE =
 pytest: build sanitized
 	$(PYTEST) --durations 15 $(ARGS)
 
-quick: build
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
+quick: ruff
 	$(PYTEST) -m "not slow" $(ARGS)
 
-lint: build
+ruff: build
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+
+lint: ruff
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --dry-run --Werror $(filter %.h %.cpp %.cu %.cuh,$(NATIVE))

@@ -174,4 +174,4 @@ def _gpu_advice(report: Report) -> Iterator[str]:
             else f"install a CUDA build in place of torch {report.torch}."
         )
     if not report.cuda_kernels_built:
-        yield "For the CUDA kernels, install pdxfer again with nvcc 12.8 or newer on the PATH."
+        yield "For the CUDA kernels, install pdxfer from a wheel, or with nvcc 12.8 or newer."

@@ -29,7 +29,7 @@ def _try_kernels(device: torch.device) -> str | None:
     try:
         fault = _compare_with_torch(device)
     except ModuleNotFoundError:
-        fault = "they were not built. Install pdxfer again where nvcc 12.8 or newer is on the PATH"
+        fault = "they were not built. Install pdxfer from a wheel, or with nvcc 12.8 or newer"
     except (torch.OutOfMemoryError, OutOfMemory):
         raise  # says nothing of the kernels, so the next call tries again
     except Exception as error:
