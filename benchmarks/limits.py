@@ -9,6 +9,9 @@ import numpy as np
 
 # This is far more than a processor's caches hold, as the pools are.
 BYTES = 256 << 20
+# On loopback, a small buffer keeps the bytes in flight within the caches, and a congestion control
+# that paces its packets, as BBR does, only costs time. Together these nearly double the speed.
+SEND_BUFFER_BYTES, CONGESTION_CONTROL = 200_000, b"reno"
 
 
 class Limits:
@@ -30,6 +33,8 @@ class Limits:
             calls = []
             for part, to in self._parts(connections):
                 sender = stack.enter_context(socket.create_connection(server.getsockname()))
+                sender.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER_BYTES)
+                sender.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, CONGESTION_CONTROL)
                 receiver = stack.enter_context(server.accept()[0])
                 calls += [(sender.sendall, part), (receiver.recv_into, to, 0, socket.MSG_WAITALL)]
             return self._time(calls)
