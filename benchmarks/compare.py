@@ -12,13 +12,13 @@ from pathlib import Path
 
 from report import ROWS, draw_chart, print_tables
 
-WORKLOADS = ["vllm-gqa", "vllm-shard", "vllm-mla", "gqa", "shard", "mla", "token", "scales", "bulk"]
+WORKLOADS = ["vllm-gqa", "vllm-shard", "vllm-mla", "gqa", "shard", "mla", "token", "bulk"]
 OTHERS = ["nixl", "staged", "mooncake", "checksums", "limit"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workload", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--workload", nargs="+", choices=[*WORKLOADS, "scales"], default=WORKLOADS)
     parser.add_argument("--row", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--beside", nargs="*", choices=OTHERS, default=OTHERS)
     parser.add_argument("--runs", type=int, default=5, help="timed runs of each contender")

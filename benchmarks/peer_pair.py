@@ -76,10 +76,11 @@ def _answer(pipe):
 class _Side:
     def __init__(self, role: str, work: Fragments, pipe) -> None:
         self.role, self.work, self.pipe, self.peers = role, work, pipe, []
-        # NumPy asks for huge pages, which help the peers.
+        # NumPy asks for huge pages for large arrays, which helps the peers.
         rng = np.random.default_rng(7)
+        noise = {size: rng.integers(0, 2**63, (work.pool, size // 8)) for size in set(work.sizes)}
         self.tensors = [
-            rng.integers(0, 2**63, (work.pool, size // 8)).view(np.uint8)
+            (noise[size] ^ rng.integers(2**63)).view(np.uint8)
             if role == "prefill"
             else np.full((work.pool, size), 0, np.uint8)
             for size in work.sizes

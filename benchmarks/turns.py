@@ -11,6 +11,7 @@ import random
 import sys
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from multiprocessing.pool import Pool
 
 import limits
 from peer_pair import PeerPair, peer_pair
@@ -44,8 +45,8 @@ class Contender:
 async def measure_all(chosen: argparse.Namespace) -> dict:
     """Every run of every contender, by row and workload."""
     results = {row: {} for row in chosen.row}
-    link = limits.Limits() if "limit" in chosen.beside else None
     with contextlib.ExitStack() as stack:
+        plain = stack.enter_context(limits.start_process())
         # A sink holds one case at a time.
         checksums = (False, True) if "checksums" in chosen.beside else (False,)
         sinks = {on: stack.enter_context(local_sink(chosen.device, {})) for on in checksums}
@@ -53,13 +54,13 @@ async def measure_all(chosen: argparse.Namespace) -> dict:
             with peer_pair(Fragments.of(WORKLOADS[workload], chosen.device)) as pair:
                 for row in chosen.row:
                     case = Case(workload=workload, **ROWS[row].settings)
-                    results[row][workload] = cell = await _cell(case, sinks, pair, link, chosen)
+                    results[row][workload] = cell = await _cell(case, sinks, pair, plain, chosen)
                     print(f"{row} {workload}: {summary(cell)}", file=sys.stderr, flush=True)
     return results
 
 
 async def _cell(
-    case: Case, sinks: dict, pair: PeerPair, link: limits.Limits | None, chosen: argparse.Namespace
+    case: Case, sinks: dict, pair: PeerPair, plain: Pool, chosen: argparse.Namespace
 ) -> list[dict]:
     tcp = case.transport == "tcp"
     async with contextlib.AsyncExitStack() as stack:
@@ -73,11 +74,11 @@ async def _cell(
             for settings in settings_to_try(peer, tcp):
                 run = functools.partial(_run_peer, pair, pair.add(peer, settings))
                 contenders.append(Contender(peer, settings, run))
-        if link:
+        if "limit" in chosen.beside:
             cores = len(os.sched_getaffinity(0))
-            copy, counts = (link.sockets, (1, 2, 4)) if tcp else (link.memcpy, [min(cores, 4)])
+            copy, counts = (limits.sockets, (1, 2, 4)) if tcp else (limits.memcpy, [min(cores, 4)])
             for count in counts:
-                run = functools.partial(_run_limit, copy, count)
+                run = functools.partial(_run_limit, plain, copy, count)
                 contenders.append(Contender("limit", {"at_once": count}, run))
         await _take_turns(contenders, chosen.runs)
     # The first run warms up, and counts only where there is no other.
@@ -116,8 +117,8 @@ async def _run_peer(pair: PeerPair, number: int) -> dict:
     return _figures(pair.work.total_bytes, *pair.run(number))
 
 
-async def _run_limit(copy: Callable[[int], float], count: int) -> dict:
-    return {"gb_per_s": limits.BYTES / 1e9 / copy(count)}
+async def _run_limit(plain: Pool, copy: Callable[[int], float], count: int) -> dict:
+    return {"gb_per_s": limits.BYTES / 1e9 / plain.apply(copy, [count])}
 
 
 def _figures(moved: int, seconds: float, prefill_cpu: float, decode_cpu: float) -> dict:

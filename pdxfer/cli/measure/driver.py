@@ -105,8 +105,9 @@ async def connected(
     async with contextlib.AsyncExitStack() as stack:
         control = Control(zmq.REQ, address, Options(**options).key)
         stack.callback(control.close)
-        pools = case.prefill_pools(device)
-        ports = (await control.ask(case=case.model_dump()))["ports"]
+        await control.send(case=case.model_dump())
+        pools = case.prefill_pools(device)  # Decode makes its own meanwhile.
+        ports = (await control.answer())["ports"]
         decode = [str(Address(address.host, port)) for port in ports]
         prefills = [await stack.enter_async_context(Prefill(pool, **options)) for pool in pools]
         await asyncio.gather(*(prefill.connect(decode) for prefill in prefills))

@@ -128,12 +128,14 @@ class Case(BaseModel):
     def prefill_pools(self, device: str) -> list[KVPool]:
         spec, size = self._spec(layout=self.work.prefill_layout), self.work.prefill_tp
         pools = [self._pool(spec, Shard(rank, size), device) for rank in range(size)]
+        tensors = [t for pool in pools for layer in pool.layers for t in pool.layer(layer).values()]
+        # Drawing every word would take longer than the runs. Each tensor gets the same noise
+        # under a random mask of its own, so no two of them are alike anywhere.
         rng = np.random.default_rng(7)
-        for pool in pools:
-            for layer in pool.layers:
-                for tensor in pool.layer(layer).values():
-                    noise = torch.from_numpy(rng.integers(0, 2**63, tensor.nbytes // 8))
-                    tensor.copy_(noise.view(tensor.dtype).view(tensor.shape))
+        noise = rng.integers(0, 2**63, max(tensor.nbytes for tensor in tensors) // 8)
+        for tensor in tensors:
+            words = torch.from_numpy(noise[: tensor.nbytes // 8] ^ rng.integers(2**63))
+            tensor.copy_(words.view(tensor.dtype).view(tensor.shape))
         return pools
 
     def decode_pools(self, device: str) -> list[KVPool]:
@@ -168,8 +170,10 @@ def digest(pools: Sequence[KVPool], tables: dict[str, Ids], tokens: int) -> int:
     for layer in first.layers:
         for tensor in first.spec.layer(layer).tensors:
             ids = tables[first.spec.table_of(layer, tensor)]
+            moved = torch.from_numpy(ids[ids != PLACEHOLDER])
             for pool in pools:
-                blocks = pool.layer(layer)[tensor.name][torch.from_numpy(ids[ids != PLACEHOLDER])]
+                whole = pool.layer(layer)[tensor.name]
+                blocks = whole.index_select(0, moved.to(whole.device))
                 if not tensor.heads:
                     blocks = blocks.unsqueeze(0)
                 else:
