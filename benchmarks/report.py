@@ -3,6 +3,7 @@
 A cell is a list of contenders, each with its name, its settings and its runs.
 """
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
@@ -44,9 +45,9 @@ def _best(cell: list[dict], *names: str) -> dict | None:
     return max(named, key=lambda each: (len(each["runs"]), _speed(each)), default=None)
 
 
-def _ratio(cell: list[dict], ours: str, *others: str) -> str:
+def _ratio(cell: list[dict], ours: str, *others: str, digits: int = 2) -> str:
     above, below = _best(cell, ours), _best(cell, *others)
-    return f"{_speed(above) / _speed(below):.2f}x" if above and below else ""
+    return f"{_speed(above) / _speed(below):.{digits}f}x" if above and below else ""
 
 
 def _rate(cell: list[dict], name: str) -> str:
@@ -130,7 +131,9 @@ def draw_chart(results: dict, path: Path) -> None:
     from matplotlib.figure import Figure
 
     # Text stays text and ids stay the same, so that the file is small and changes little.
-    rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "pdxfer", "font.family": "sans-serif"})
+    rcParams.update(
+        {"svg.fonttype": "none", "svg.hashsalt": "pdxfer", "font.sans-serif": ["DejaVu Sans"]}
+    )
     colors = {"pdxfer": "#1565c0", "staged": "#ef6c00", "nixl": "#ffb74d", "mooncake": "#8e6bb0"}
     figure, legend = Figure(figsize=(9, 0.6 + 1.8 * len(results)), layout="constrained"), {}
     panels = figure.subplots(len(results), squeeze=False)[:, 0]
@@ -142,13 +145,13 @@ def draw_chart(results: dict, path: Path) -> None:
             lefts = [at - 0.4 + place * width for at in range(len(cells))]
             speeds = [_speed(_best(cell, name)) for cell in cells.values()]
             bars = axes.bar(lefts, speeds, width, align="edge", color=colors[name], clip_on=False)
-            legend[TITLES[name]] = bars
+            legend[name] = bars
             if name == "pdxfer":
-                ratios = [_ratio(cell, name, *PEERS) for cell in cells.values()]
+                ratios = [_ratio(cell, name, *PEERS, digits=1) for cell in cells.values()]
                 axes.bar_label(bars, ratios, color=colors[name], fontsize=9)
         if _best(first, "limit"):
             limit = median(_speed(_best(cell, "limit")) for cell in cells.values())
-            legend["memcpy, or plain sockets"] = axes.axhline(limit, ls="--", lw=1, color="gray")
+            legend["limit"] = axes.axhline(limit, ls="--", lw=1, color="gray")
         axes.set_title(ROWS[row].title, loc="left", fontsize=10, fontweight="bold")
         axes.set_xticks(range(len(cells)), list(cells))
         axes.set_ylabel("GB/s")
@@ -156,5 +159,24 @@ def draw_chart(results: dict, path: Path) -> None:
         axes.locator_params(axis="y", nbins=4)
         axes.tick_params(length=0)
         axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(legend.values(), legend, loc="outside upper center", ncols=5, frameon=False)
-    figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+    names = [name for name in (*colors, "limit") if name in legend]
+    labels = TITLES | {"pdxfer": "pdxfer, and its ratio to the best peer", "limit": "The limit"}
+    figure.legend(
+        [legend[name] for name in names],
+        [labels[name] for name in names],
+        loc="outside upper center",
+        ncols=5,
+        frameon=False,
+    )
+    figure.savefig(path)
+    if path.suffix == ".svg":
+        path.write_text(_shrunk(path.read_text()))
+
+
+def _shrunk(svg: str) -> str:
+    """Without the date, the groups that only name a part, and digits that nobody can see."""
+    svg = re.sub(
+        r'<metadata>.*</metadata>| id="\w+_\d+"| transform="rotate\(-0 .*?\)"', "", svg, flags=re.S
+    )
+    svg = re.sub(r"(\d\.\d)\d{3,}", r"\1", re.sub(r"\s+", " ", svg)).replace("> <", "><")
+    return re.sub(r"<g>(<path [^>]*>|<text [^>]*>[^<]*</text>)</g>", r"\1", svg) + "\n"
