@@ -80,7 +80,7 @@ bool Engine::guarded(uint64_t id, Slot& slot, Action&& action) {
 
 void Engine::halt(Slot& slot) {
   if (std::exchange(slot.broken, true)) return;
-  epoll_ctl(epoll_fd_, EPOLL_CTL_DEL, slot.link->connection().fd(), nullptr);
+  epoll_ctl(epoll_fd_, EPOLL_CTL_DEL, slot.link->channel().fd(), nullptr);
 }
 
 uint64_t Engine::add(std::shared_ptr<Link> link) {
@@ -88,7 +88,7 @@ uint64_t Engine::add(std::shared_ptr<Link> link) {
   enqueue([this, id, link] {
     guarded(id, slots_[id] = {link}, [&](Link& added) {
       added.executor().adopt_thread();
-      watch(epoll_fd_, added.connection().fd(), id);
+      watch(epoll_fd_, added.channel().fd(), id);
       return true;
     });
   });
@@ -172,7 +172,7 @@ bool Engine::turn() {
   bool worked = false;
   for (auto& [id, slot] : slots_) {
     if (slot.armed) continue;
-    worked |= guarded(id, slot, [](Link& link) { return link.connection().progress(); });
+    worked |= guarded(id, slot, [](Link& link) { return link.channel().progress(); });
   }
   // Between the two loops, so that a grant is open before a notice that answers it is read.
   worked |= run_commands();
@@ -213,9 +213,9 @@ void Engine::close_elsewhere(uint64_t id, std::shared_ptr<Link> link) {
     try {
       link->executor().adopt_thread();
     } catch (const std::exception&) {
-      // The worker must go even if the device has failed.
+      // The channel must close even if the device has failed.
     }
-    std::exchange(link, nullptr)->close();
+    std::exchange(link, nullptr)->channel().close();
     publish({EventKind::closed, id, 0, ""});
   };
   std::erase_if(closings_, [](const std::future<void>& closing) {
@@ -244,7 +244,7 @@ void Engine::rest() {
   for (auto& [id, slot] : slots_) {
     if (slot.armed || slot.broken) continue;
     slot.armed = true;
-    has_news |= guarded(id, slot, [](Link& link) { return !link.connection().arm(); });
+    has_news |= guarded(id, slot, [](Link& link) { return !link.channel().arm(); });
   }
   const timespec* timeout = nullptr;
   if (urgency >= Urgency::napping && idle < kNapForSeconds) timeout = &kNap;

@@ -1,6 +1,7 @@
 // One request on decode's end of a link: what may be written, and what has landed.
 #pragma once
 
+#include "transfer/frame.h"
 #include "transfer/notice.h"
 
 namespace pdxfer {
@@ -19,19 +20,22 @@ class Grant {
     }
   }
 
-  // Checks a parsed notice against the grant, and lists the copies that empty its slot. Each piece
-  // must go on where it left off, so nothing is counted twice and nothing strays from the grant.
-  void admit(const Notice& notice, const Route& route, uint64_t slot, PlanList& scatters) {
+  // Checks a parsed notice against the grant, and lays out its frame. Each piece must go on where
+  // it left off, so nothing is counted twice and nothing strays from the grant. `scatters` gets the
+  // copies that empty the slot.
+  void admit(const Notice& notice, const Route& route, Frame& frame, PlanList& scatters) {
     for (const Entry& entry : notice.entries) {
       const Piece& piece = route.pieces[entry.piece];
       require(entry.start == next_row_[entry.piece], "a notice jumps to row", entry.start);
       require(entry.end <= extent.end(piece), "a notice leaves the grant, at row", entry.end);
       next_row_[entry.piece] = entry.end;
       if (entry.lane != Lane::packed) continue;
-      const Dense frame = Dense::in_slot(piece.copy, entry.start, entry.end, slot);
-      slot += Dense::slot_bytes(piece.copy, entry.end - entry.start);
-      scatters.add({frame.view, piece.copy.dst, piece.copy.heads, piece.copy.row_bytes},
-                   frame.table, extent.dst_table(route, piece), entry.start, entry.end);
+      const TensorCopy& copy = piece.copy;
+      const BlockTable blocks = extent.dst_table(route, piece);
+      if (const auto staged = frame.add(copy, copy.dst, blocks, entry.start, entry.end)) {
+        scatters.add({staged->view, copy.dst, copy.heads, copy.row_bytes}, staged->table, blocks,
+                     entry.start, entry.end);
+      }
     }
   }
 

@@ -2,18 +2,19 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <utility>
 
+#include "transfer/channel.h"
 #include "transfer/checksum.h"
 #include "transfer/notice.h"
-#include "ucx/connection.h"
 
 namespace pdxfer {
 
 // What a link tells Python.
 enum class EventKind {
   connected,  // both ends have heard from each other
-  broken,     // UCX or the executor failed; the link does nothing more
+  broken,     // the channel or the executor failed; the link does nothing more
   violated,   // the peer broke the protocol; likewise
   closed,     // this end touches no memory any more, and no network peer can through it
   stopped,    // this end has stopped reading or writing for a transfer, as it was told to
@@ -30,14 +31,13 @@ struct Event {
 
 // When a link that has nothing to do right now should be looked at again. Most urgent last.
 enum class Urgency {
-  asleep,    // at UCX's next event, or Python's
+  asleep,    // at the channel's next event, or Python's
   napping,   // the same, and now and then: it waits for layers, whose caller is spared the waking
   imminent,  // at an event so near that sleeping would cost more than spinning
   polling,   // shortly: it waits for a device, which cannot wake the thread
 };
 
 struct LinkParts {
-  std::shared_ptr<Connection> connection;
   Route route;
   Ring ring;
   SumKind sum;
@@ -48,8 +48,8 @@ struct LinkParts {
 // Once the engine has it, only the engine's thread calls it, except for route().
 class Link {
  public:
-  Link(LinkParts parts, Executor& executor)
-      : connection_(std::move(parts.connection)),
+  Link(std::shared_ptr<Channel> channel, LinkParts parts, Executor& executor)
+      : channel_(std::move(channel)),
         route_(std::move(parts.route)),
         ring_(parts.ring),
         executor_(executor),
@@ -61,12 +61,10 @@ class Link {
   virtual Urgency urgency() const = 0;
   // Ends one transfer, and reports EventKind::stopped.
   virtual void stop(uint64_t leg) = 0;
-  // Lets go of UCX's objects, which Python's handle on the link must not keep alive.
-  virtual void close() { connection_->close(); }
 
   bool is_copying() { return executor_.finished() < last_ticket_; }
   Executor& executor() { return executor_; }
-  Connection& connection() { return *connection_; }
+  Channel& channel() { return *channel_; }
   const Route& route() const { return route_; }
   std::vector<Event> take_events() { return std::exchange(events_, {}); }
 
@@ -87,7 +85,7 @@ class Link {
     return last_ticket_ = std::max(last_ticket_, plans.submit(executor_, reuse));
   }
 
-  const std::shared_ptr<Connection> connection_;
+  const std::shared_ptr<Channel> channel_;
   const Route route_;
   const Ring ring_;
   Executor& executor_;

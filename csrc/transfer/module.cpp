@@ -1,4 +1,4 @@
-// pdxfer.transport.data._ucx: UCX and the transfer engine. See _ucx.pyi.
+// pdxfer.transport.data._ucx: the transfer engine and its channels. See _ucx.pyi.
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
@@ -12,6 +12,8 @@
 #include "transfer/engine.h"
 #include "transfer/receiver.h"
 #include "transfer/sender.h"
+#include "transfer/socket_channel.h"
+#include "transfer/ucx_channel.h"
 
 namespace pdxfer {
 namespace {
@@ -44,6 +46,10 @@ struct Running {
 struct SourceHandle {
   std::shared_ptr<Source> source;
   Engine* engine;
+};
+
+struct SendHandle : Handle<Send> {
+  std::shared_ptr<Sender> sender;
 };
 
 nb::bytes to_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
@@ -85,6 +91,32 @@ void bind_ucx(nb::module_& module) {
            })
       .def("transports", [](Handle<Connection>& self) { return self->transports(); })
       .def("close", [](Handle<Connection>& self) { self->close(); }, NoGil());
+}
+
+Handle<Channel> ucx_channel(Handle<Connection>& connection,
+                            const std::vector<Handle<Registration>>& registrations,
+                            const std::vector<nb::bytes>& remote_keys,
+                            std::optional<uint64_t> ring_address, int64_t slot_bytes) {
+  std::vector<std::shared_ptr<Registration>> locals;
+  for (const auto& registration : registrations) locals.push_back(registration.target);
+  std::vector<std::string> keys;
+  for (const nb::bytes& key : remote_keys) keys.push_back(from_bytes(key));
+  return {std::make_shared<UcxChannel>(connection.target, locals, keys, ring_address, slot_bytes)};
+}
+
+void bind_channels(nb::module_& module) {
+  nb::class_<Handle<Channel>>(module, "Channel");
+  module.def("ucx_channel", ucx_channel, "connection"_a, "local_regions"_a = nb::tuple(),
+             "remote_keys"_a = nb::tuple(), "ring_address"_a = nb::none(), "slot_bytes"_a = 0);
+  nb::class_<Handle<SocketThreads>>(module, "SocketThreads")
+      .def("__init__", [](Handle<SocketThreads>* self, int count) { emplace(self, count); });
+  module.def(
+      "socket_channel",
+      [](const std::vector<int>& fds, Handle<SocketThreads>& threads,
+         std::optional<int64_t> direct_from) {
+        return Handle<Channel>{std::make_shared<SocketChannel>(fds, threads.target, direct_from)};
+      },
+      "fds"_a, "threads"_a, "direct_from"_a);
 }
 
 void bind_route(nb::module_& module) {
@@ -133,12 +165,13 @@ void bind_requests(nb::module_& module) {
              if (self.source->take_awaited()) self.engine->hint();
              return taken;
            });
-  nb::class_<Handle<Send>>(module, "Send")
-      .def_prop_ro("written", [](Handle<Send>& self) { return self->written.load(); })
-      .def_prop_ro("busy_seconds", [](Handle<Send>& self) { return self->busy_seconds.load(); })
-      .def_prop_ro("bytes", [](Handle<Send>& self) { return snapshot(self->bytes); })
-      .def_prop_ro("began", [](Handle<Send>& self) { return snapshot(self->began); })
-      .def_prop_ro("ended", [](Handle<Send>& self) { return snapshot(self->ended); });
+  nb::class_<SendHandle>(module, "Send")
+      .def_prop_ro("written",
+                   [](SendHandle& self) { return self.sender->has_written(*self.target); })
+      .def_prop_ro("busy_seconds", [](SendHandle& self) { return self->busy_seconds.load(); })
+      .def_prop_ro("bytes", [](SendHandle& self) { return snapshot(self->bytes); })
+      .def_prop_ro("began", [](SendHandle& self) { return snapshot(self->began); })
+      .def_prop_ro("ended", [](SendHandle& self) { return snapshot(self->ended); });
   nb::class_<Handle<Grant>>(module, "Grant")
       .def("watch", [](Handle<Grant>& self, size_t layer) { return self->watch(layer); })
       .def_prop_ro("complete", [](Handle<Grant>& self) { return self->is_complete(); })
@@ -163,22 +196,18 @@ Handle<Request> start(Running<T>& self, std::shared_ptr<Request> request) {
   return {request};
 }
 
-using RemoteRow = std::tuple<nb::bytes, uint64_t, std::optional<uint64_t>>;
+using RemoteRow = std::tuple<uint64_t, std::optional<uint64_t>>;
 using RuleRow = std::tuple<Lane, std::optional<int64_t>>;
 
-void make_sender(Running<Sender>* self, Engine& engine, Executor& executor, const LinkParts& parts,
-                 const std::vector<Handle<Registration>>& registrations,
+void make_sender(Running<Sender>* self, Engine& engine, Executor& executor,
+                 Handle<Channel>& channel, const LinkParts& parts,
                  const std::vector<RemoteRow>& rows, const std::vector<RuleRow>& rule_rows,
                  uint64_t staging, int64_t frame_bytes) {
-  std::vector<std::shared_ptr<Registration>> locals;
-  for (const auto& registration : registrations) locals.push_back(registration.target);
   std::vector<Remote> remotes;
-  for (const auto& [key, address, mapped_at] : rows) {
-    remotes.push_back({from_bytes(key), address, mapped_at});
-  }
+  for (const auto& [address, mapped_at] : rows) remotes.push_back({address, mapped_at});
   std::vector<LaneRule> rules;
   for (const auto& [lane, put_from] : rule_rows) rules.push_back({lane, put_from});
-  auto link = std::make_shared<Sender>(parts, executor, locals, remotes, rules,
+  auto link = std::make_shared<Sender>(channel.target, parts, executor, remotes, rules,
                                        Frames{staging, frame_bytes});
   new (self) Running<Sender>{link, &engine, engine.add(link)};
 }
@@ -191,30 +220,32 @@ void bind_links(nb::module_& module) {
   nb::class_<LinkParts>(module, "LinkParts")
       .def(
           "__init__",
-          [](LinkParts* self, Handle<Connection>& connection, const std::vector<Piece>& pieces,
+          [](LinkParts* self, const std::vector<Piece>& pieces,
              const std::vector<RouteTable>& tables, int64_t ring_slots, int64_t slot_bytes,
              SumKind sum, uint64_t scratch, size_t scratch_bytes) {
-            new (self) LinkParts{connection.target,
-                                 {pieces, tables},
+            new (self) LinkParts{{pieces, tables},
                                  {ring_slots, slot_bytes},
                                  sum,
                                  {reinterpret_cast<char*>(scratch), scratch_bytes}};
           },
-          "connection"_a, "pieces"_a, "tables"_a, "ring_slots"_a, "slot_bytes"_a, "sum"_a,
-          "scratch"_a, "scratch_bytes"_a);
+          "pieces"_a, "tables"_a, "ring_slots"_a, "slot_bytes"_a, "sum"_a, "scratch"_a,
+          "scratch_bytes"_a);
   bind_link<Sender>(module, "Sender")
       .def("__init__", make_sender, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def("start", [](Running<Sender>& self, SourceHandle& source, uint64_t leg,
                        const std::vector<SpanRow>& spans) {
-        return start(self, std::make_shared<Send>(self.link->route(), self.link->rules(),
-                                                  source.source, make_extent(leg, spans)));
+        return SendHandle{
+            start(self, std::make_shared<Send>(self.link->route(), self.link->rules(),
+                                               source.source, make_extent(leg, spans))),
+            self.link};
       });
   bind_link<Receiver>(module, "Receiver")
       .def(
           "__init__",
-          [](Running<Receiver>* self, Engine& engine, Executor& executor, const LinkParts& parts,
-             uint64_t ring_address, bool ring_on_gpu) {
-            auto link = std::make_shared<Receiver>(parts, executor, ring_address, ring_on_gpu);
+          [](Running<Receiver>* self, Engine& engine, Executor& executor, Handle<Channel>& channel,
+             const LinkParts& parts, uint64_t ring_address, bool ring_on_gpu) {
+            auto link = std::make_shared<Receiver>(channel.target, parts, executor, ring_address,
+                                                   ring_on_gpu);
             new (self) Running<Receiver>{link, &engine, engine.add(link)};
           },
           nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
@@ -253,6 +284,7 @@ void bind_engine(nb::module_& module) {
 NB_MODULE(_ucx, module) {
   nanobind::module_::import_("pdxfer._native");  // for Executor
   pdxfer::bind_ucx(module);
+  pdxfer::bind_channels(module);
   pdxfer::bind_engine(module);
   pdxfer::bind_route(module);
   pdxfer::bind_requests(module);

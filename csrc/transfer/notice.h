@@ -1,5 +1,5 @@
-// What the two engines tell each other. Prefill sends a notice once the bytes that it lists are in
-// decode's pool or ring, and decode answers with the count of notices that it has dealt with.
+// What the two engines tell each other. Prefill sends a notice for each batch of rows that it
+// writes, and decode answers with the count of notices that it has dealt with.
 #pragma once
 
 #include <bit>
@@ -37,6 +37,18 @@ struct Notice {
     uint64_t sequence, leg, slot;
   } header{};
   std::vector<Entry> entries;
+
+  static constexpr size_t kMostBytes = sizeof(Header) + kMostEntries * sizeof(Entry);
+
+  // The size of its frame, once it has been parsed.
+  int64_t frame_bytes(const Route& route) const {
+    int64_t bytes = 0;
+    for (const Entry& entry : entries) {
+      if (entry.lane != Lane::packed) continue;
+      bytes += Dense::slot_bytes(route.pieces[entry.piece].copy, entry.end - entry.start);
+    }
+    return bytes;
+  }
 
   std::string pack() const {
     std::string bytes(reinterpret_cast<const char*>(&header), sizeof header);

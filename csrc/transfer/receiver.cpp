@@ -16,23 +16,31 @@ void Receiver::start(std::shared_ptr<Grant> grant) {
 
 void Receiver::stop(uint64_t leg) {
   grants_.erase(leg);
+  for (Admitted& admitted : awaiting_frames_) {
+    if (admitted.notice.header.leg != leg) continue;
+    channel_->revoke(admitted.frame);
+    admitted.scatters = {};
+    admitted.grant = nullptr;
+  }
   stoppings_.push_back({leg, last_ticket_});
 }
 
 bool Receiver::step() {
   sort_inbox();
-  const bool worked = admit_arrived();
+  bool worked = admit_arrived();
+  worked |= channel_->move_frames();
+  worked |= scatter_frames();
   return finish_copies() || worked;
 }
 
 Urgency Receiver::urgency() const {
   if (!landings_.empty() || !stoppings_.empty()) return Urgency::polling;
-  if (arrived_[admitted_ % kWindow]) return Urgency::polling;  // The device is full.
-  return in_stream_ ? Urgency::imminent : Urgency::asleep;
+  if (has_whole_frame()) return Urgency::polling;  // The device is full.
+  return in_stream_ || !awaiting_frames_.empty() ? Urgency::imminent : Urgency::asleep;
 }
 
 void Receiver::sort_inbox() {
-  for (std::deque<std::string>& inbox = connection_->inbox(); !inbox.empty(); inbox.pop_front()) {
+  for (std::deque<std::string>& inbox = channel_->inbox(); !inbox.empty(); inbox.pop_front()) {
     Notice notice = Notice::parse(inbox.front(), route_, ring_);
     const uint64_t sequence = notice.header.sequence;
     require(
@@ -42,23 +50,45 @@ void Receiver::sort_inbox() {
   }
 }
 
-// A GPU scatters all the frames that have arrived in one launch.
+// Checks the notices in their order, and tells the channel where each one's frame may go.
 bool Receiver::admit_arrived() {
-  if (!arrived_[admitted_ % kWindow] || device_is_full()) return false;
-  const size_t first = landings_.size();
-  bool card_wrote = false;
-  do {
-    Notice notice = *std::exchange(arrived_[admitted_ % kWindow], std::nullopt);
+  const uint64_t before = admitted_;
+  while (std::optional<Notice> notice = std::exchange(arrived_[admitted_ % kWindow], {})) {
     if (!admitted_++) report(EventKind::connected);
+    const uint64_t slot = notice->header.slot;
+    Frame frame(slot, ring_address_ + slot * ring_.slot_bytes, channel_->direct_from());
     std::shared_ptr<Grant> grant;
-    if (const auto found = grants_.find(notice.header.leg); found != grants_.end()) {
+    PlanList scatters;
+    if (const auto found = grants_.find(notice->header.leg); found != grants_.end()) {
       grant = found->second;
-      card_wrote |= uses(notice, Lane::put) || (ring_on_gpu_ && uses(notice, Lane::packed));
-      grant->admit(notice, route_, ring_address_ + notice.header.slot * ring_.slot_bytes,
-                   scatters_);
+      grant->admit(*notice, route_, frame, scatters);
+    } else {
+      frame.keep_in_slot(notice->frame_bytes(route_));
     }
+    awaiting_frames_.push_back({std::move(*notice), std::move(grant), std::move(scatters),
+                                channel_->expect(std::move(frame))});
+  }
+  return admitted_ > before;
+}
+
+bool Receiver::has_whole_frame() const {
+  return !awaiting_frames_.empty() && awaiting_frames_.front().frame <= channel_->moved();
+}
+
+// A GPU scatters all the frames that have arrived in one launch. A CPU takes as many as the channel
+// brings at a time, so that their slots are free again early.
+bool Receiver::scatter_frames() {
+  if (!has_whole_frame() || device_is_full()) return false;
+  const size_t first = landings_.size();
+  const size_t most = executor_.is_asynchronous() ? kWindow : channel_->width();
+  bool card_wrote = false;
+  for (; has_whole_frame() && landings_.size() - first < most; awaiting_frames_.pop_front()) {
+    auto& [notice, grant, scatters, frame] = awaiting_frames_.front();
+    card_wrote |=
+        grant && (uses(notice, Lane::put) || (ring_on_gpu_ && uses(notice, Lane::packed)));
+    scatters_.take(scatters);
     landings_.push_back({std::move(notice), std::move(grant), 0});
-  } while (executor_.is_asynchronous() && arrived_[admitted_ % kWindow]);
+  }
   if (card_wrote) executor_.admit_remote_writes();
   const Executor::Ticket ticket = submit(scatters_, Reuse::later);
   for (size_t at = first; at < landings_.size(); ++at) landings_[at].ticket = ticket;
@@ -79,7 +109,7 @@ bool Receiver::finish_copies() {
   }
   // Each credit wakes prefill, so one goes only when prefill may need it.
   if (worked && (frees_slot || !credited_ || finished_ - credited_ >= kWindow / 2)) {
-    connection_->send(pack_credit(credited_ = finished_));
+    channel_->send(pack_credit(credited_ = finished_));
   }
   for (; !stoppings_.empty() && stoppings_.front().ticket <= done; stoppings_.pop_front()) {
     report(EventKind::stopped, stoppings_.front().leg);

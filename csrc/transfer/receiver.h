@@ -12,8 +12,11 @@ namespace pdxfer {
 
 class Receiver final : public Link {
  public:
-  Receiver(LinkParts parts, Executor& executor, uint64_t ring_address, bool ring_on_gpu)
-      : Link(std::move(parts), executor), ring_address_(ring_address), ring_on_gpu_(ring_on_gpu) {}
+  Receiver(std::shared_ptr<Channel> channel, LinkParts parts, Executor& executor,
+           uint64_t ring_address, bool ring_on_gpu)
+      : Link(std::move(channel), std::move(parts), executor),
+        ring_address_(ring_address),
+        ring_on_gpu_(ring_on_gpu) {}
 
   void start(std::shared_ptr<Grant> grant);
   void stop(uint64_t leg) override;
@@ -21,7 +24,15 @@ class Receiver final : public Link {
   Urgency urgency() const override;
 
  private:
-  // A notice whose frame is being scattered. It has no grant if that was revoked.
+  // A notice that has been checked, and whose frame is on its way. It has no grant if that was
+  // revoked.
+  struct Admitted {
+    Notice notice;
+    std::shared_ptr<Grant> grant;
+    PlanList scatters;
+    Channel::Ticket frame;
+  };
+  // The same, while its frame is being scattered.
   struct Landing {
     Notice notice;
     std::shared_ptr<Grant> grant;
@@ -34,6 +45,8 @@ class Receiver final : public Link {
 
   void sort_inbox();
   bool admit_arrived();
+  bool has_whole_frame() const;
+  bool scatter_frames();
   bool finish_copies();
   void land(const Notice& notice, Grant& grant);
 
@@ -41,6 +54,7 @@ class Receiver final : public Link {
   const bool ring_on_gpu_;
   std::unordered_map<uint64_t, std::shared_ptr<Grant>> grants_;
   std::array<std::optional<Notice>, kWindow> arrived_;
+  std::deque<Admitted> awaiting_frames_;
   std::deque<Landing> landings_;
   std::deque<Stopping> stoppings_;
   PlanList scatters_;

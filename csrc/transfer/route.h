@@ -121,6 +121,13 @@ class PlanList {
     plans_.push_back({{}, src, dst, start, end, sum});
   }
 
+  // Moves another list's plans to the end of this one.
+  void take(PlanList& other) {
+    tensors_.insert(tensors_.end(), other.tensors_.begin(), other.tensors_.end());
+    plans_.insert(plans_.end(), other.plans_.begin(), other.plans_.end());
+    other.clear();
+  }
+
   // Empties the list. Returns 0 if there was nothing to copy.
   Executor::Ticket submit(Executor& executor, Reuse reuse) {
     const Executor::Ticket ticket = plans_.empty() ? 0 : executor.submit(whole_plans(), reuse);

@@ -1,5 +1,7 @@
 #include "transfer/sender.h"
 
+#include <thread>
+
 namespace pdxfer {
 namespace {
 
@@ -57,23 +59,27 @@ Send::Send(const Route& route, std::span<const LaneRule> rules, std::shared_ptr<
   written = !pieces_left;
 }
 
-Sender::Sender(LinkParts parts, Executor& executor,
-               std::vector<std::shared_ptr<Registration>> locals, std::vector<Remote> remotes,
-               std::vector<LaneRule> rules, Frames frames)
-    : Link(std::move(parts), executor),
-      locals_(std::move(locals)),
+Sender::Sender(std::shared_ptr<Channel> channel, LinkParts parts, Executor& executor,
+               std::vector<Remote> remotes, std::vector<LaneRule> rules, Frames frames)
+    : Link(std::move(channel), std::move(parts), executor),
       remotes_(std::move(remotes)),
       rules_(std::move(rules)),
       frames_(frames) {
-  for (const Remote& remote : remotes_) connection_->add_remote(remote.key);
   for (size_t piece = 0; piece < route_.pieces.size(); ++piece) {
     first_piece_.resize(route_.pieces[piece].layer + 1, piece);
   }
   first_piece_.push_back(route_.pieces.size());
-  // An empty notice is the greeting. Its flush has UCX connect every lane before decode grants.
-  Batch& greeting = batches_.emplace_back();
-  greeting.notice.header.sequence = sequence_++;
-  greeting.flush = connection_->flush();
+  // An empty notice is the greeting.
+  batches_.emplace_back().notice.header.sequence = sequence_++;
+}
+
+// Decode may answer the last batch before the engine's thread has noted that it left. That thread
+// takes the lock again and again, so waiting in line for it could last for as long as it is busy.
+bool Sender::has_written(const Send& send) {
+  while (!send.written && !std::unique_lock(advancing_, std::try_to_lock)) {
+    std::this_thread::yield();
+  }
+  return send.written;
 }
 
 void Sender::start(std::shared_ptr<Send> send) {
@@ -97,18 +103,13 @@ bool Sender::step() {
 }
 
 Urgency Sender::urgency() const {
-  if (awaits_device_ || (!batches_.empty() && !batches_.back().flush)) return Urgency::polling;
+  if (awaits_device_ || (!batches_.empty() && !batches_.back().dispatched)) return Urgency::polling;
   if (!batches_.empty() || !slot_holders_.empty()) return Urgency::imminent;
   return turns_.empty() ? Urgency::asleep : Urgency::napping;
 }
 
-void Sender::close() {
-  Link::close();
-  locals_.clear();
-}
-
 bool Sender::take_credits() {
-  std::deque<std::string>& inbox = connection_->inbox();
+  std::deque<std::string>& inbox = channel_->inbox();
   if (inbox.empty()) return false;
   for (; !inbox.empty(); inbox.pop_front()) {
     const uint64_t count = parse_credit(inbox.front());
@@ -121,7 +122,8 @@ bool Sender::take_credits() {
 }
 
 // A GPU gets the ready batches in one launch. It gets no more than half of the ring, or the bytes
-// of one full batch, so that it has the next launch to work on while these travel.
+// of one full batch, so that it has the next launch to work on while these travel. A CPU gets as
+// many as the channel can move at a time.
 bool Sender::start_batches() {
   fired_.clear();
   awaits_device_ = (last_served_ || !turns_.empty()) && device_is_full();
@@ -130,9 +132,10 @@ bool Sender::start_batches() {
   while (plan_batch()) {
     ++count;
     bytes += batches_.back().bytes;
-    frame_bytes += batches_.back().slot_bytes;
+    frame_bytes += batches_.back().frame.bytes();
     const bool has_half_the_ring = frame_bytes && 2 * count >= ring_.slots;
-    if (!executor_.is_asynchronous() || has_half_the_ring || 2 * bytes > kCopyBatchBytes) break;
+    const bool fills_channel = !executor_.is_asynchronous() && count >= channel_->width();
+    if (fills_channel || has_half_the_ring || 2 * bytes > kCopyBatchBytes) break;
   }
   if (!count) return false;
   submit(mapped_, Reuse::later);
@@ -161,12 +164,13 @@ bool Sender::plan_batch() {
     return false;
   }
   for (size_t tries = turns_.size(); tries > 0; --tries) {
-    Batch batch{.send = std::move(turns_.front()), .notice = {}, .flush = {}};
+    Batch batch{
+        .send = std::move(turns_.front()), .notice = {}, .frame = next_frame(), .dispatched = {}};
     turns_.pop_front();
     Send& send = *batch.send;
     if (send.stopping) continue;
 
-    batch.notice.header = {sequence_, send.extent.leg, slots_used_ % ring_.slots};
+    batch.notice.header = {sequence_, send.extent.leg, batch.frame.slot()};
     if (!send.batches) send.busy_since = now();
     for (bool room = true; room; send.next_ready += room) {
       const std::optional<Source::Ready> ready = send.source->at(send.next_ready);
@@ -187,7 +191,7 @@ bool Sender::plan_batch() {
     }
     if (send.pieces_left) last_served_ = batch.send;
 
-    if (batch.slot_bytes) {
+    if (batch.frame.bytes()) {
       slot_holders_.push_back(sequence_);
       ++slots_used_;
     }
@@ -198,6 +202,14 @@ bool Sender::plan_batch() {
     return true;
   }
   return false;
+}
+
+Frame Sender::next_frame() const {
+  const uint64_t slot = slots_used_ % ring_.slots;
+  const std::optional<uint64_t>& ring = remotes_.back().mapped_at;
+  const uint64_t address =
+      ring ? *ring + slot * ring_.slot_bytes : frames_.address + slot * frames_.bytes;
+  return {slot, address, channel_->direct_from()};
 }
 
 // Adds the rows of a piece that `tokens` computed tokens have made final. Returns false if some are
@@ -241,7 +253,7 @@ int64_t Sender::rows_that_fit(const Batch& batch, const Piece& piece, Lane lane)
       if (route_.tables[piece.table].is_state) return batch.puts < kMostPuts ? rows : 0;
       return std::min(rows, std::max<int64_t>(kMostPuts - batch.puts, 0) / piece.copy.heads);
     case Lane::packed:
-      return std::min(rows, (frames_.bytes - batch.slot_bytes) / all_heads);
+      return std::min(rows, (frames_.bytes - batch.frame.bytes()) / all_heads);
     default:
       return rows;
   }
@@ -264,21 +276,20 @@ void Sender::write(Batch& batch, const Piece& piece, const SourceRows& rows, Ent
     case Lane::put:
       checksummer_.add(entry.checksum, summed);
       for_each_run({{&copy, 1}, src, dst, start, end}, [&](const Run& run) {
-        connection_->put(run, *locals_[piece.src_region], piece.dst_region);
+        channel_->put(run, piece.src_region, piece.dst_region);
         ++batch.puts;
       });
       break;
-    case Lane::packed: {
-      const std::optional<uint64_t>& ring = remotes_.back().mapped_at;
-      const uint64_t slot = ring ? *ring + batch.notice.header.slot * ring_.slot_bytes
-                                 : frames_.address + batch.notice.header.slot * frames_.bytes;
-      const Dense frame = Dense::in_slot(copy, start, end, slot + batch.slot_bytes);
-      batch.slot_bytes += Dense::slot_bytes(copy, end - start);
-      copy.dst = frame.view;
-      gathered_.add(copy, src, frame.table, start, end,
-                    checksummer_.with_copy(entry.checksum, summed));
+    case Lane::packed:
+      if (const auto staged = batch.frame.add(copy, copy.src, src, start, end)) {
+        TensorCopy into_slot = copy;
+        into_slot.dst = staged->view;
+        gathered_.add(into_slot, src, staged->table, start, end,
+                      checksummer_.with_copy(entry.checksum, summed));
+      } else {
+        checksummer_.add(entry.checksum, summed);
+      }
       break;
-    }
   }
   const int64_t bytes = (end - start) * copy.token_bytes();
   batch.bytes += bytes;
@@ -293,33 +304,27 @@ Executor::Ticket Sender::gather(int64_t frame_bytes) {
   return ticket;
 }
 
-// Moves batches on, in order: a flush follows a finished copy, and a notice a finished flush.
+// Moves batches on, in order. Each goes to the channel once its copies have finished.
 bool Sender::advance_batches() {
+  if (batches_.empty()) return false;
+  const std::lock_guard lock(advancing_);
   bool worked = false;
   for (Batch& batch : batches_) {
-    if (batch.flush) continue;
+    if (batch.dispatched) continue;
     if (executor_.finished() < batch.ticket) break;
-    const Remote& ring = remotes_.back();
-    const bool puts_frame = batch.slot_bytes && !ring.mapped_at;
-    if (puts_frame) {
-      const uint64_t slot = batch.notice.header.slot;
-      connection_->put({frames_.address + slot * frames_.bytes,
-                        ring.address + slot * ring_.slot_bytes, batch.slot_bytes},
-                       *locals_.back(), remotes_.size() - 1);
-    }
-    batch.flush = puts_frame || batch.puts ? connection_->flush() : 0;
+    batch.dispatched = channel_->dispatch(batch.notice.pack(), std::move(batch.frame));
     worked = true;
   }
-  while (!batches_.empty() && batches_.front().flush &&
-         connection_->is_flushed(*batches_.front().flush)) {
-    announce(batches_.front());
-    batches_.pop_front();
-    worked = true;
+  worked |= channel_->move_frames();
+  for (; !batches_.empty(); batches_.pop_front()) {
+    const Batch& oldest = batches_.front();
+    if (!oldest.dispatched || *oldest.dispatched > channel_->moved()) break;
+    retire(oldest);
   }
   return worked;
 }
 
-void Sender::announce(Batch& batch) {
+void Sender::retire(const Batch& batch) {
   bytes_in_flight_ -= std::min(batch.bytes, kPutBatchBytes);
   if (Send* send = batch.send.get()) {
     const double time = now();
@@ -327,9 +332,8 @@ void Sender::announce(Batch& batch) {
       send->ended[route_.pieces[entry.piece].layer] = time;
     }
     if (!--send->batches) send->busy_seconds += time - send->busy_since;
-    settle(*send);  // first, so that `written` holds by the time that decode can answer
+    settle(*send);
   }
-  connection_->send(batch.notice.pack());
 }
 
 // Forgets a send once nothing of it is on its way, and nothing more will be.

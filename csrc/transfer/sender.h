@@ -42,7 +42,6 @@ struct Send {
 
 // Decode's memory. The offset turns its addresses into ours, where we have it mapped.
 struct Remote {
-  std::string key;
   uint64_t address;
   std::optional<uint64_t> mapped_at;
 };
@@ -56,43 +55,45 @@ struct Frames {
 
 class Sender final : public Link {
  public:
-  // The last of `locals` and of `remotes` is the ring, and `locals` has nothing else if no card
-  // can read the pool.
-  Sender(LinkParts parts, Executor& executor, std::vector<std::shared_ptr<Registration>> locals,
+  // The last of `remotes` is the ring.
+  Sender(std::shared_ptr<Channel> channel, LinkParts parts, Executor& executor,
          std::vector<Remote> remotes, std::vector<LaneRule> rules, Frames frames);
 
   // By the pieces' kind. Any thread may read them.
   std::span<const LaneRule> rules() const { return rules_; }
 
+  // Whether every byte of a send has left its source. Any thread may ask.
+  bool has_written(const Send& send);
+
   void start(std::shared_ptr<Send> send);
   void stop(uint64_t leg) override;
   bool step() override;
   Urgency urgency() const override;
-  void close() override;
 
  private:
-  // Some ranges of one send, on their way: copied, then put and flushed, then announced.
+  // Some ranges of one send, on their way: copied, then dispatched, then moved.
   struct Batch {
     std::shared_ptr<Send> send;
     Notice notice;
-    int64_t bytes = 0, slot_bytes = 0, puts = 0;
+    Frame frame;
+    int64_t bytes = 0, puts = 0;
     Executor::Ticket ticket = 0;
-    std::optional<uint64_t> flush;
+    std::optional<Channel::Ticket> dispatched;
   };
 
   bool take_credits();
   bool start_batches();
   bool plan_batch();
+  Frame next_frame() const;
   bool has_fired(uint64_t event);
   bool fill(Batch& batch, size_t piece, int64_t tokens);
   int64_t rows_that_fit(const Batch& batch, const Piece& piece, Lane lane) const;
   void write(Batch& batch, const Piece& piece, const SourceRows& rows, Entry& entry);
   Executor::Ticket gather(int64_t frame_bytes);
   bool advance_batches();
-  void announce(Batch& batch);
+  void retire(const Batch& batch);
   void settle(Send& send);
 
-  std::vector<std::shared_ptr<Registration>> locals_;
   const std::vector<Remote> remotes_;
   const std::vector<LaneRule> rules_;
   const Frames frames_;
@@ -111,6 +112,7 @@ class Sender final : public Link {
   std::deque<uint64_t> slot_holders_;  // the sequence numbers of frames that decode still needs
   std::unordered_map<uint64_t, bool> fired_;  // what the device said of each event in this step
   bool awaits_device_ = false;
+  std::mutex advancing_;  // held from before a batch leaves until its send knows of that
 };
 
 }  // namespace pdxfer

@@ -58,6 +58,7 @@ def transfer(
     connect: Annotated[str | None, typer.Option(help="Be prefill for the decode there.")] = None,
     key_file: Annotated[Path | None, typer.Option(help="A key from `pdxfer keygen`.")] = None,
     insecure: Annotated[bool, typer.Option("--insecure", help="Listen without a key.")] = False,
+    data_ports: Annotated[str | None, typer.Option(help="Decode's data ports over TCP.")] = None,
     trace: Annotated[Path | None, typer.Option(help="Write a timeline for Perfetto.")] = None,
     as_json: flags.Json = False,
 ) -> None:
@@ -71,13 +72,20 @@ def transfer(
     from pdxfer.transport.options import Options
     from pdxfer.transport.trace import start_afresh
 
-    options: RoleOptions = {"key_file": key_file, "insecure": insecure, "trace": trace}
+    options: RoleOptions = {
+        "key_file": key_file,
+        "insecure": insecure,
+        "data_ports": data_ports,
+        "trace": trace,
+    }
     chosen = Options(transport=transport, lane=lane, **options)  # type: ignore[arg-type,misc]
     usable_device(device)
     if listen and connect:
         raise InvalidArgument(f"--listen is {listen} and --connect is {connect}. Give one of them.")
     if listen:
         _refuse_given(context, _PREFILLS_FLAGS, "with --listen. Give it to the side that connects.")
+    else:
+        _refuse_given(context, ["data_ports"], "without --listen.")
     for name in workload or ():
         if name not in WORKLOADS:
             raise InvalidArgument(f"--workload is {name!r}, not one of {', '.join(WORKLOADS)}.")

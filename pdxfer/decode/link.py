@@ -1,6 +1,7 @@
 """Decode's end of the data path from one prefill rank."""
 
 import contextlib
+import socket
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -10,12 +11,12 @@ import numpy as np
 from pdxfer.cache.layout.planner import copy_row
 from pdxfer.cache.pool import memory_of
 from pdxfer.decode.destination import Destination
-from pdxfer.errors import ProtocolError
+from pdxfer.errors import ProtocolError, TransportError
 from pdxfer.transport.data import _ucx, gpu
 from pdxfer.transport.data.chosen_path import ChosenPath
 from pdxfer.transport.data.contexts import Region, UcxContexts, ucx_errors
-from pdxfer.transport.data.local_socket import LocalSocket
-from pdxfer.transport.data.paths import UcxPath
+from pdxfer.transport.data.ends import SocketEnd, open_end
+from pdxfer.transport.data.local_socket import LINK_SOCKETS, LocalSocket
 from pdxfer.transport.data.pieces import link_parts
 from pdxfer.transport.data.rings import Ring
 from pdxfer.transport.links import Links
@@ -31,15 +32,12 @@ from pdxfer.transport.wire.messages import (
     RemoteRegion,
     SharedGpuMemory,
     printable,
-    seal,
 )
 from pdxfer.unavailable import Unavailable
 
 
 class ReceiveLink:
     """Opens the pool and a ring to one prefill rank. `keys` tells that rank how to reach them."""
-
-    path: ChosenPath
 
     def __init__(
         self,
@@ -55,6 +53,8 @@ class ReceiveLink:
         contexts = self._contexts = links.contexts
         self._negotiated, self._route, self._lock = negotiated, negotiated.route, links.lock
         self._receiver: _ucx.Receiver | None = None
+        self._ring: Ring[Any] | None = None
+        """The one that prefill has chosen."""
         self.one_sided = True
         self.writer_on_gpu = False
         self.local_socket: LocalSocket | None = None
@@ -65,14 +65,17 @@ class ReceiveLink:
             if not cards_because and (reached := _reach(negotiated)):
                 self.local_socket = reached
                 held.callback(reached.close)
-            path = UcxPath.to_peer(
-                negotiated, local_host, self.local_socket, rdma_on_this_host=bool(cards_because)
+            self.end = end = open_end(
+                contexts,
+                negotiated,
+                local_host,
+                self.local_socket,
+                rdma_on_this_host=bool(cards_because),
             )
-            self._context, self._connection = contexts.open(path)
-            held.callback(self._connection.close)
-            unregistered = self._context.unregistered
-            if unregistered and self._context.medium != "host" and negotiated.lane == "auto":
-                gpu.warn_of_staging(unregistered)
+            held.callback(end.close)
+            is_staged = contexts.copier.on_gpu and end.medium != "host"
+            if end.no_puts and is_staged and negotiated.lane == "auto":
+                gpu.warn_of_staging(end.no_puts)
 
             self._scratch = links.rings.scratch(buffers) if negotiated.checksums else None
             self._host_ring, self._gpu_ring = links.rings.for_receiving(
@@ -80,18 +83,15 @@ class ReceiveLink:
                 may_be_large=_gains_from_large_slots(
                     contexts, negotiated, self.local_socket, unmappable
                 ),
-                gpudirect=None if unregistered else self._context,
+                gpudirect=None if end.no_puts else end.context,
             )
-            token = None
-            if self.local_socket:
-                regions = [*contexts.regions, self._host_ring.buffer.region]
-                token = self.local_socket.hand_over([r.fd for r in regions if r.fd is not None])
+            token = self._hand_over(self.local_socket) if self.local_socket else None
             self._host_ring.buffer.close_fd()
 
             self._pieces, views = self._describe_pieces()
             self._parts(self._host_ring)  # This refuses rows that no slot holds.
             self.keys = Keys(
-                worker=seal(self._connection.address()),
+                worker=end.worker,
                 regions=self._describe_pool(unmappable),
                 ring=self._describe_ring(self._host_ring),
                 ring_slots=self._host_ring.shape.slots,
@@ -105,19 +105,36 @@ class ReceiveLink:
             )
             self._held = held.pop_all()
 
-    def run(self, engine: _ucx.Engine, ready: Ready) -> _ucx.Receiver:
-        """Hands the connection to the engine."""
-        if self._receiver:
+    @property
+    def path(self) -> ChosenPath:
+        return self.end.path
+
+    def take_ready(self, ready: Ready) -> None:
+        """Follows prefill's choice of a ring, and between UCX and sockets."""
+        if self._ring:
             raise ProtocolError("Prefill said twice that it is ready.")
-        ring = self._gpu_ring if ready.uses_gpu_ring else self._host_ring
-        if not ring:
+        self._ring = self._gpu_ring if ready.uses_gpu_ring else self._host_ring
+        if not self._ring:
             raise ProtocolError("Prefill chose a ring on the GPU, and was offered none.")
         self.one_sided, self.writer_on_gpu = ready.one_sided, ready.on_gpu
-        self._connection.connect(ready.worker)
-        self.path = self._context.inspect(self._connection)
-        executor, region = self._contexts.copier.executor, ring.buffer.region
-        parts = self._parts(ring)
-        self._receiver = _ucx.Receiver(engine, executor, parts, region.address, region.on_gpu)
+        self.end = self.end.reach(ready.worker)
+        if isinstance(self.end, SocketEnd):
+            if ready.worker is not None or ready.uses_gpu_ring:
+                raise TransportError(
+                    "Prefill chose RDMA, and decode's cards cannot reach it. Give both sides "
+                    "`devices` on one rail, or transport='tcp'."
+                )
+            if ready.maps_ring:
+                self.end.carry_no_frames()
+
+    def run(self, links: Links) -> _ucx.Receiver:
+        """Hands the channel to the engine."""
+        assert self._ring, "prefill has said that it is ready"
+        executor, region = self._contexts.copier.executor, self._ring.buffer.region
+        channel, parts = self.end.channel(links.socket_threads), self._parts(self._ring)
+        self._receiver = _ucx.Receiver(
+            links.engine, executor, channel, parts, region.address, region.on_gpu
+        )
         return self._receiver
 
     def start(self, leg: int, destination: Destination) -> _ucx.Grant:
@@ -157,17 +174,25 @@ class ReceiveLink:
     def close(self) -> None:
         self._held.close()
 
+    def _hand_over(self, local_socket: LocalSocket) -> bytes:
+        """Gives a prefill on this host the memory that it can map, and its ends of any sockets."""
+        regions = [*self._contexts.regions, self._host_ring.buffer.region]
+        fds = [region.fd for region in regions if region.fd is not None]
+        with contextlib.ExitStack() as closing:
+            if isinstance(self.end, SocketEnd):
+                for _ in range(LINK_SOCKETS):
+                    ours, theirs = socket.socketpair()
+                    self.end.sockets.append(ours)
+                    fds.append(closing.enter_context(theirs).fileno())
+            return local_socket.hand_over(fds)
+
     def _parts(self, ring: Ring[Any]) -> _ucx.LinkParts:
-        return link_parts(
-            self._connection, self._negotiated, self._pieces, ring=ring.shape, scratch=self._scratch
-        )
+        return link_parts(self._negotiated, self._pieces, ring=ring.shape, scratch=self._scratch)
 
     def _describe_pool(self, unmappable: Unavailable | None) -> list[RemoteRegion]:
-        described, context = [], self._context
+        described = []
         for number, region in enumerate(self._contexts.regions):
-            remote = self._describe(
-                region, None if context.unregistered else context.registrations[number]
-            )
+            remote = self._describe(region, self.end.pool_key(number))
             if self.local_socket and region.on_gpu and unmappable:
                 remote.ipc = SharedGpuMemory(refusal=printable(unmappable.reason))
             elif self.local_socket and region.on_gpu:
@@ -176,7 +201,7 @@ class ReceiveLink:
         return described
 
     def _describe_ring(self, ring: Ring[Any]) -> RemoteRegion:
-        return self._describe(ring.buffer.region, ring.buffer.register(self._context))
+        return self._describe(ring.buffer.region, self.end.ring_key(ring.buffer))
 
     def _describe_gpu_ring(self) -> GpuRing | None:
         if not (ring := self._gpu_ring):
@@ -184,11 +209,11 @@ class ReceiveLink:
         region = self._describe_ring(ring)
         return GpuRing(region=region, slots=ring.shape.slots, slot_bytes=ring.shape.slot_bytes)
 
-    def _describe(self, region: Region, registration: _ucx.Registration | None) -> RemoteRegion:
+    def _describe(self, region: Region, key: bytes | None) -> RemoteRegion:
         return RemoteRegion(
             address=region.address,
             size=region.size,
-            key=seal(registration.key()) if registration else None,
+            key=key,
             on_gpu=region.on_gpu,
             shared=self.on_this_host and region.fd is not None,
         )
@@ -223,8 +248,8 @@ def set_up_link(links: Links, peer: Peer[ReceiveLink, Any], message: LinkMessage
         _build(links, peer, negotiated, lambda: links.probes.check(offset, message))
     elif isinstance(message, Ready) and peer.link:
         with ucx_errors():
-            links.add_running(peer, peer.link.run(links.engine, message))
-        peer.link.path.log(peer)
+            peer.link.take_ready(message)
+            links.run(peer, peer.link.end, peer.link.run)
     else:
         raise ProtocolError(f"{peer} sent {type(message).__name__}, which is not its to send.")
 
@@ -276,8 +301,9 @@ def _gains_from_cards(contexts: UcxContexts, negotiated: Negotiated, local_host:
     """For a prefill on this host. Unless cards write the pool, the shared ring is the faster."""
     if not contexts.has_card or not negotiated.peer_has_card or negotiated.lane == "mapped":
         return False
-    path = UcxPath.to_peer(negotiated, local_host, None, rdma_on_this_host=True)
-    return contexts.cards_reach_pool(path)
+    end = open_end(contexts, negotiated, local_host, None, rdma_on_this_host=True)
+    with contextlib.closing(end):
+        return end.medium == "rdma" and not end.no_puts
 
 
 def _gains_from_large_slots(

@@ -311,7 +311,7 @@ class DecodeProtocol:
     def _on_link_closed(self, peer: PrefillPeer) -> None:
         """The peer was dropped, and now our engine has let go of its link.
 
-        That destroyed our UCX worker, which stops any writer across a network. Nothing that we do
+        That closed our sockets or UCX worker, which stops any writer across a network. Nothing
         stops a writer on this host, so its blocks stay in quarantine until it closes or dies.
         """
         link = peer.link

@@ -9,7 +9,8 @@ from pdxfer.transport.wire.messages import LaneChoice
 from pdxfer.unavailable import Unavailable
 
 # From this mean run length a put for each run beats packing. On one host none does: the shared ring
-# costs two plain copies on two cores, which is less than the kernel's one.
+# costs two plain copies on two cores, which is less than the kernel's one. Over TCP only a peer of
+# an older release gets puts unasked.
 _PUT_FROM_BYTES: dict[Medium, int | None] = {"host": None, "rdma": 8 << 10, "tcp": 256 << 10}
 
 

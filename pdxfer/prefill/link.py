@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import socket
 from collections.abc import Sequence
 from io import FileIO
 from typing import Any
@@ -16,8 +17,9 @@ from pdxfer.errors import InvalidBlocks, ProtocolError
 from pdxfer.prefill.lanes import LaneRule
 from pdxfer.prefill.source import Source
 from pdxfer.transport.data import _ucx, gpu
-from pdxfer.transport.data.local_socket import LocalSocket
-from pdxfer.transport.data.paths import UcxPath
+from pdxfer.transport.data.chosen_path import ChosenPath
+from pdxfer.transport.data.ends import End, SocketEnd, Targets, open_end
+from pdxfer.transport.data.local_socket import LINK_SOCKETS, LocalSocket
 from pdxfer.transport.data.pieces import link_parts
 from pdxfer.transport.data.rings import RingShape
 from pdxfer.transport.links import Links
@@ -30,7 +32,6 @@ from pdxfer.transport.wire.messages import (
     Probe,
     Ready,
     RemoteRegion,
-    seal,
 )
 from pdxfer.transport.wire.routes import Piece
 from pdxfer.unavailable import Unavailable
@@ -51,15 +52,19 @@ class SendLink:
         keys: Keys,
         local_host: str,
         local_socket: LocalSocket | None,
-        memfds: Sequence[FileIO],
+        files: Sequence[FileIO],
     ) -> None:
-        """Takes over the local socket. It may be slow: it maps decode's pool."""
+        """Takes over the local socket, through which `files` came. It may be slow: it maps
+        decode's pool."""
         contexts = links.contexts
         self._contexts, self._negotiated, self._keys = contexts, negotiated, keys
+        self._sender: _ucx.Sender | None = None
         with contextlib.ExitStack() as held:
             if local_socket:
                 # It is closed last of all, as that says that no write can follow.
                 held.callback(local_socket.close)
+            has_sockets = bool(local_socket) and negotiated.may_use_sockets
+            memfds = files[:-LINK_SOCKETS] if has_sockets else files
             self._mappings = self._map(memfds)
             held.callback(self._mappings.clear)
             self._reached = [self._reach(number, held) for number in range(len(keys.regions))]
@@ -67,62 +72,73 @@ class SendLink:
             if mapped_ring := self._mappings[-1]:
                 buffers.callback(contexts.copier.pin(mapped_ring.address, mapped_ring.size).close)
 
-            self._context, self._connection = contexts.open(self._path(local_host, local_socket))
-            held.callback(self._connection.close)
-            self._connection.connect(keys.worker)
-            self.path = self._context.inspect(self._connection)
-            self._medium = self.path.medium
+            end = self._open_end(local_host, local_socket)
+            held.callback(end.close)
+            self.end = end = end.reach(keys.worker)
+            self._medium = end.medium
+            if has_sockets and isinstance(end, SocketEnd):
+                end.sockets = _sockets_in(files)
+                if mapped_ring:
+                    end.carry_no_frames()
 
             self._gpu_ring = keys.gpu_ring if self._medium == "rdma" else None
             self._ring, ring = self._choose_ring()
+            self._slot_bytes = ring.slot_bytes
             self._staging, self._frame_bytes = links.rings.for_sending(
                 ring,
                 buffers,
                 is_mapped=bool(mapped_ring),
-                gpudirect=self._context if not self._why_no_card_reads_pool() else None,
+                gpudirect=None if end.no_puts else end.context,
             )
             scratch = links.rings.scratch(buffers) if negotiated.checksums else None
             pieces, self._rules = self._plan_pieces()
-            self._parts = link_parts(
-                self._connection, negotiated, pieces, ring=ring, scratch=scratch
-            )
+            self._parts = link_parts(negotiated, pieces, ring=ring, scratch=scratch)
             self._held = held.pop_all()
+
+    @property
+    def path(self) -> ChosenPath:
+        return self.end.path
 
     @property
     def lanes(self) -> str:
         return " and ".join(sorted(set(map(str, self._rules))))
 
     def ready_message(self) -> Ready:
+        maps_ring = bool(self._mappings[-1])
         # Decode cannot cut puts on one host, so it must not free a ring that they may still reach.
-        puts_frames = self._medium == "host" and not self._mappings[-1]
+        puts_frames = self._medium == "host" and not maps_ring and self.end.context is not None
         one_sided = puts_frames or any(rule.one_sided for rule in self._rules)
         return Ready(
-            worker=seal(self._connection.address()),
+            worker=self.end.worker,
             one_sided=one_sided,
             on_gpu=self._contexts.copier.on_gpu,
             uses_gpu_ring=self._gpu_ring is not None,
+            maps_ring=maps_ring,
         )
 
-    def run(self, engine: _ucx.Engine) -> _ucx.Sender:
-        """Hands the connection to the engine."""
-        ring = self._mappings[-1]
+    def run(self, links: Links) -> _ucx.Sender:
+        """Hands the channel to the engine."""
+        ring, regions = self._mappings[-1], self._keys.regions
         addresses = [None if isinstance(at, Unavailable) else at.address for at in self._reached]
         addresses.append(ring.address if ring else None)
         remotes = [
-            (self._usable_key(region), region.address, at)
-            for region, at in zip([*self._keys.regions, self._ring], addresses, strict=True)
+            (region.address, at)
+            for region, at in zip([*regions, self._ring], addresses, strict=True)
         ]
-        ours = [*self._context.registrations, self._staging.register(self._context)]
+        targets = Targets(self._staging, regions, self._ring, self._slot_bytes, bool(ring))
+        channel = self.end.channel(links.socket_threads, targets)
         executor = self._contexts.copier.executor
         rules = [(rule.lane, rule.put_from) for rule in self._rules]
         staging = self._staging.region.address
         self._sender = _ucx.Sender(
-            engine, executor, self._parts, ours, remotes, rules, staging, self._frame_bytes
+            links.engine, executor, channel, self._parts, remotes, rules, staging, self._frame_bytes
         )
         return self._sender
 
     def start(self, source: Source, grant: Grant) -> _ucx.Send:
         """Checks a grant against decode's pool, and sends into it whatever is or becomes ready."""
+        if not self._sender:
+            raise ProtocolError("A grant came before the data connections.")
         spans = []
         for table in self._negotiated.route.tables:
             name = table.dst.name
@@ -137,6 +153,7 @@ class SendLink:
 
     def stop(self, leg: int) -> None:
         """Asks the engine to stop reading for a leg. An event says when it has."""
+        assert self._sender, "only a leg that started is stopped"
         self._sender.stop(leg)
 
     def close(self) -> None:
@@ -170,8 +187,10 @@ class SendLink:
             return Unavailable("decode's pool is not shared memory (wrapped tensors never are)")
         return gpu.Mapped(address)
 
-    def _path(self, local_host: str, local_socket: LocalSocket | None) -> UcxPath:
-        refusal = local_socket and local_socket.refusal_to_copy(self._keys.ring.address)
+    def _open_end(self, local_host: str, local_socket: LocalSocket | None) -> End:
+        refusal = None
+        if local_socket and not self._negotiated.may_use_sockets:
+            refusal = local_socket.refusal_to_copy(self._keys.ring.address)
         if refusal:
             needed = self._negotiated.lane == "put" or not self._mappings[-1]
             log.log(
@@ -179,7 +198,8 @@ class SendLink:
                 "No cross-process copy (%s), so any puts on this host take UCX's slower path.",
                 refusal,
             )
-        return UcxPath.to_peer(
+        return open_end(
+            self._contexts,
             self._negotiated,
             local_host,
             local_socket,
@@ -235,32 +255,31 @@ class SendLink:
         shape = RingShape(keys.ring_slots, keys.slot_bytes)
         if on_gpu:
             shape = RingShape(on_gpu.slots, on_gpu.slot_bytes)
-        if not self._usable_key(region):
-            raise ProtocolError("Decode's ring has no key.")
         if region.size < shape.size:
             raise ProtocolError(f"Decode's ring of {region.size} bytes cannot hold its slots.")
         return region, shape
-
-    def _usable_key(self, region: RemoteRegion) -> bytes:
-        """Off RDMA, UCX would emulate a put into GPU memory with blocking copies."""
-        return b"" if region.on_gpu and self._medium != "rdma" else region.key or b""
-
-    def _why_no_card_reads_pool(self) -> Unavailable | None:
-        if self._contexts.copier.on_gpu and self._context.medium == "rdma" != self._medium:
-            return Unavailable("a put reaches GPU memory only over RDMA, and UCX chose TCP")
-        return self._context.unregistered
 
     def _rule(self, number: int) -> LaneRule:
         medium, cards_because = self._medium, self._keys.why_cards_on_one_host
         elsewhere = Unavailable(cards_because or f"decode is reached over {medium}")
         reached = self._reached[number] if medium == "host" else elsewhere
         unmapped = reached if isinstance(reached, Unavailable) else None
-        no_puts = self._why_no_card_reads_pool()
-        if not no_puts and not self._usable_key(self._keys.regions[number]):
+        region, no_puts = self._keys.regions[number], self.end.no_puts
+        if not no_puts and not self.end.can_put_into(region):
             no_puts = Unavailable(f"decode's GPU memory takes no puts over {medium}")
-        if unmapped and no_puts and self._negotiated.lane == "auto":
+        has_gpu = region.on_gpu or self._contexts.copier.on_gpu
+        if unmapped and no_puts and has_gpu and self._negotiated.lane == "auto":
             gpu.warn_of_staging(unmapped if medium == "host" else no_puts)
         return LaneRule.choose(self._negotiated.lane, medium, unmapped, no_puts)
+
+
+def _sockets_in(files: Sequence[FileIO]) -> list[socket.socket]:
+    if len(files) < LINK_SOCKETS:
+        raise ProtocolError(f"Decode passed {len(files)} files, and no {LINK_SOCKETS} sockets.")
+    return [
+        socket.fromfd(file.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)
+        for file in files[-LINK_SOCKETS:]
+    ]
 
 
 def set_up_link(links: Links, peer: Peer[SendLink, Any], message: LinkMessage) -> None:
@@ -279,20 +298,18 @@ def set_up_link(links: Links, peer: Peer[SendLink, Any], message: LinkMessage) -
             raise ProtocolError(f"{peer} claims a rendezvous that it was not given.")
         local_socket, fds = peer.listener.accept(message.token)
     peer.close_listener()
-    memfds = [FileIO(fd, "r+") for fd in fds]
+    files = [FileIO(fd, "r+") for fd in fds]
 
     def make(local_host: str) -> SendLink:
         try:
-            return SendLink(links, negotiated, message, local_host, local_socket, memfds)
+            return SendLink(links, negotiated, message, local_host, local_socket, files)
         finally:
-            for file in memfds:
+            for file in files:
                 file.close()
 
     def run(link: SendLink) -> None:
-        ready = link.ready_message()
-        links.add_running(peer, link.run(links.engine))
-        peer.send(ready)
-        link.path.log(peer)
+        peer.send(link.ready_message())
+        links.run(peer, link.end, link.run)
         log.info("The lane to %s is %s.", peer, link.lanes)
 
     links.build(peer, make, run)

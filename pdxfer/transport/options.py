@@ -10,6 +10,7 @@ from pdxfer.transport.control.addresses import Address, ip_of
 from pdxfer.transport.control.auth import SharedKey
 from pdxfer.transport.data import rdma
 from pdxfer.transport.data.contexts import check_network_works
+from pdxfer.transport.data.tcp.ports import DataPorts
 from pdxfer.transport.wire.messages import LaneChoice, Transport
 
 
@@ -21,6 +22,8 @@ class RoleOptions(TypedDict, total=False):
     key: str | None
     key_file: str | PathLike[str] | None
     insecure: bool
+    data_ports: int | str | None
+    unchecked_ports: bool
     devices: Sequence[str] | None
     peer_timeout: float
     refused_timeout: float | None
@@ -38,6 +41,8 @@ class Options:
         key: str | None = None,
         key_file: str | PathLike[str] | None = None,
         insecure: bool = False,
+        data_ports: int | str | None = None,
+        unchecked_ports: bool = True,
         devices: Sequence[str] | None = None,
         peer_timeout: float = 15,
         refused_timeout: float | None = None,
@@ -54,12 +59,19 @@ class Options:
         self.key = SharedKey.find(key, key_file)
         self.trace = None if trace in (None, "") else user_path("trace", trace)
         self.insecure = flag("insecure", insecure)
+        self.data_ports = None if data_ports is None else DataPorts.parse(data_ports)
+        self.unchecked_ports = flag("unchecked_ports", unchecked_ports)
         self.devices = None if devices is None else text_list("devices", devices)
         if not self.timeout or not self.peer_timeout:
             raise InvalidArgument(
                 f"timeout is {timeout} and peer_timeout is {peer_timeout}. Both must be above 0."
             )
-        if self.transport != "auto":
+        if self.lane == "put" and self.transport != "rdma" and not self.unchecked_ports:
+            raise InvalidArgument(
+                f"lane='put' with transport={transport!r} opens UCX's TCP port, which "
+                "unchecked_ports=False forbids. Use lane='auto', or transport='rdma'."
+            )
+        if self.transport == "rdma" or (self.transport == "tcp" and self.lane == "put"):
             check_network_works()
         if self.transport == "rdma":
             rdma.check_ports(self.devices)

@@ -18,8 +18,9 @@ from pdxfer.waiting import Signal
 class Link(Protocol):
     """One end of the data path."""
 
-    path: ChosenPath
-    """It is known by the time that the peer is connected."""
+    @property
+    def path(self) -> ChosenPath:
+        """It is known by the time that the peer is connected."""
 
     def close(self) -> None:
         """Frees what it holds. The engine has closed its end, or never had it."""
@@ -42,6 +43,10 @@ class Negotiated:
     peer_knows: frozenset[str] = frozenset()
     peer_on_gpu: bool = False
     peer_has_card: bool = False
+
+    @property
+    def may_use_sockets(self) -> bool:
+        return self.transport != "rdma" and self.lane != "put" and "sockets" in self.peer_knows
 
 
 class Peer(Generic[LinkT, LegT]):

@@ -40,6 +40,7 @@ from pdxfer.transport.wire.features import FEATURES, check_peer_knows, features_
 from pdxfer.transport.wire.messages import (
     Goodbye,
     Hello,
+    Invitation,
     Keys,
     LinkMessage,
     Message,
@@ -53,7 +54,7 @@ from pdxfer.waiting import Signal
 log = logging.getLogger(__name__)
 
 MAX_PEERS = 1024
-# UCX may notice that a peer closed before ZeroMQ has delivered its last words.
+# The engine may notice that a peer closed before ZeroMQ has delivered its last words.
 _LAST_WORDS_SECONDS = 1.0
 T = TypeVar("T")
 
@@ -127,6 +128,7 @@ class Peers(Generic[LinkT, LegT]):
     def disown(self) -> None:
         self.reactor.disown()
         self._listener.disown()
+        self.links.tcp.close()
 
     def paths(self) -> dict[str, PathStats]:
         return {
@@ -211,6 +213,8 @@ class Peers(Generic[LinkT, LegT]):
                     raise PeerLost(f"This {self._role} has restarted, or has dropped {peer}.")
                 case Probe() | Probed() | Keys() | Ready() as message:
                     self._set_up_link(self.links, peer, message)
+                case Invitation() as invitation:
+                    self.links.tcp.on_invitation(peer, invitation)
                 case message if message:
                     self.protocol.on_message(peer, message)
         except PdxferError as error:
@@ -228,6 +232,7 @@ class Peers(Generic[LinkT, LegT]):
         resolved = self.options.check_may_listen(address)
         self._bound_host = resolved.host
         self.address = Address(address.host, self._listener.listen(resolved))
+        self.links.tcp.listen(resolved.host)
 
     def _add(
         self, connection: ControlConnection, name: str, address: Address | None = None
@@ -297,6 +302,7 @@ class Peers(Generic[LinkT, LegT]):
         )
         log.info("Hello from %s, epoch %s.", peer, hello.epoch)
         if peer.negotiated.route:
+            self.links.check_unchecked_port(peer, peer.negotiated)
             self._set_up_link(self.links, peer, hello)
         else:
             peer.has_no_data = True

@@ -5,6 +5,7 @@ import json
 import subprocess
 
 import pytest
+from ports import free_port, listening_ports
 from programs import PDXFER, invoke
 
 import pdxfer
@@ -42,6 +43,19 @@ def test_one_side_listens_and_the_other_connects(tmp_path):
     assert "token" in table and "GB/s" in table and "mapped" not in table
 
 
+async def test_with_data_ports_it_listens_only_on_ports_that_were_named():
+    port, address = free_port(followed_by=2), asyncio.get_running_loop().create_future()
+    before, seen = listening_ports(), set()
+    serving = asyncio.create_task(
+        sink.serve(f"127.0.0.1:{port}", "cpu", {"data_ports": port + 2}, address.set_result)
+    )
+    case = Case(workload="token", layers=1, transport="tcp")
+    await driver.measure(await address, case, runs=1, on_run=lambda: seen.update(listening_ports()))
+    serving.cancel()
+    await asyncio.gather(serving, return_exceptions=True)
+    assert seen - before == {port, port + 1, port + 2}
+
+
 async def test_one_wrong_byte_fails_it(monkeypatch):
     def spoil_then_digest(pools, ids, tokens):
         pools[0].layer(0)["v"][ids["full"][-1]].view(-1)[3] = 12345
@@ -65,6 +79,7 @@ async def test_one_wrong_byte_fails_it(monkeypatch):
         ("--key-file absent", "absent cannot be read"),
         ("--listen 127.0.0.1:0 --connect 127.0.0.1:1", "Give one of them"),
         ("--listen nonsense --transport tcp", "--transport has no effect with --listen"),
+        ("--data-ports 9900", "--data-ports has no effect without --listen"),
         ("--device cuda cache --tokens 100", "--device has no effect before `cache`"),
     ],
 )

@@ -10,7 +10,8 @@ import pdxfer
 from gpu import ranks
 from gpu.ranks import BLOCKS, DST_IDS, SPEC, SRC_IDS, TOKENS
 from pdxfer.transport import peers
-from pdxfer.transport.data import contexts, gpu, rings
+from pdxfer.transport.data import contexts, ends, gpu, rdma, rings
+from pdxfer.transport.data.paths import UcxPath
 from pdxfer.transport.wire.features import FEATURES
 
 MIB = 1 << 20
@@ -55,6 +56,9 @@ def buffers(monkeypatch):
 def fake_gpudirect(fake, monkeypatch):
     """A FAKE of cards with GPUDirect: UCX's TCP passes for RDMA, and reaches new GPU memory."""
     register = contexts.Context.register
+    monkeypatch.setattr(contexts, "RDMA_ONLY", UcxPath("tcp", (("lo", "127.0.0.1"),), False))
+    monkeypatch.setattr(rdma, "choose_ports", lambda *_: ["fake:1"])
+    monkeypatch.setattr(ends, "wants_cards", lambda _terms, _host, local, _here: not local)
     monkeypatch.setattr(contexts, "medium_of", lambda _path, _transports: "rdma")
     monkeypatch.setattr(
         contexts.Context,
@@ -152,6 +156,24 @@ async def test_a_link_that_fell_to_tcp_puts_nothing_into_gpu_memory(
     assert buffers[-1] == ("host", 4)
 
 
+@pytest.mark.parametrize("without", ["a route", "a card"])
+async def test_cards_that_cannot_reach_the_peer_leave_the_link_to_sockets(
+    fake_gpudirect, monkeypatch, caplog, without
+):
+    def unreachable(*_):
+        raise RuntimeError("UCX failed to reach the peer: Destination is unreachable")
+
+    monkeypatch.setattr(ends._ucx.Connection, "connect", unreachable)
+    src, dst = fake_gpudirect
+    async with pdxfer.Decode(dst) as decode, pdxfer.Prefill(src, transport="tcp") as prefill:
+        decode._peers.links.contexts.has_card = without != "a card"
+        assert await send_and_check(prefill, decode) == ["packed"]
+        for role in (prefill, decode):
+            (path,) = role.stats()["paths"].values()
+            assert path == {"medium": "tcp", "transports": ["socket/tcp"]}
+    assert "not RDMA, because the peer has no card that UCX can reach from fake:1" in caplog.text
+
+
 async def test_a_gpu_that_cannot_flush_takes_no_puts(fake, fake_gpudirect):
     src, dst = fake_gpudirect
     with fake.setting("cannot_flush"):
@@ -193,7 +215,7 @@ async def transports_after_a_refused_mapping(src, dst, has_card):
     """CUDA refuses IPC within one process."""
     async with pdxfer.Decode(dst) as decode, pdxfer.Prefill(src) as prefill:
         for role in (decode, prefill):
-            if role._peers.links.contexts.has_card:
+            if rdma.active_ports():
                 pytest.skip("needs a host with no RDMA card")
             role._peers.links.contexts.has_card = has_card
         assert await send_and_check(prefill, decode) == ["packed"]
@@ -208,4 +230,4 @@ async def test_a_refused_mapping_sends_the_link_to_cards_with_gpudirect(fake_gpu
 @pytest.mark.parametrize("has_card", [False, True])
 async def test_a_refused_mapping_keeps_the_shared_ring_unless_a_card_works(has_card):
     """The cards are only claimed, as in a container that was not given their devices."""
-    assert "sysv" in await transports_after_a_refused_mapping(gpu_pool(), gpu_pool(), has_card)
+    assert "socket" in await transports_after_a_refused_mapping(gpu_pool(), gpu_pool(), has_card)

@@ -77,7 +77,7 @@ async def transfer(other_process, src, dst, **options):
         ("cuda", "cpu", {}, "mapped", None),
         ("cuda", "cpu", {"transport": "tcp"}, "packed", "only over RDMA"),
         ("cpu", "cuda", {}, "packed", "prefill's is not"),
-        ("cpu", "cuda", {"transport": "tcp", "checksums": True}, "packed", "no puts over tcp"),
+        ("cpu", "cuda", {"transport": "tcp", "checksums": True}, "packed", "only over RDMA"),
     ],
 )
 async def test_two_processes(other_process, caplog, src, dst, options, lane, warns):

@@ -91,13 +91,16 @@ def with_port(ip, port):
 def test_data_takes_the_addresses_of_the_control_connection(cluster, network):
     prefill_setup, decode_setup, prefill_ip, decode_ip = NETWORKS[network]
     prefill, decode = two_hosts(cluster, prefill_setup, decode_setup)
-    prefill.start_role(lane="put", insecure=True)
-    address = decode.start_role(with_port(decode_ip, 0), insecure=True)
-    decode.expect("r", SMALL)
-    assert prefill.send("r", SMALL, address) == {"put"}
-    decode.receive("r")
-    assert prefill.listening_on() == [prefill_ip]
-    assert decode.listening_on() == [decode_ip, decode_ip]
+    for lane, ucx_port in (("packed", []), ("put", [prefill_ip])):
+        prefill.start_role(lane=lane, insecure=True)
+        address = decode.start_role(with_port(decode_ip, 0), insecure=True)
+        decode.expect("r", SMALL)
+        assert prefill.send("r", SMALL, address) == {lane}
+        decode.receive("r")
+        assert prefill.listening_on() == ucx_port
+        assert decode.listening_on() == [decode_ip, decode_ip]
+        for rank in (prefill, decode):
+            rank.close_role()
 
 
 def test_a_role_on_loopback_stays_there_when_lo_has_a_routed_address_first(cluster):
@@ -113,6 +116,6 @@ def test_a_role_on_loopback_stays_there_when_lo_has_a_routed_address_first(clust
 class BothRoles(PrefillRank):
     async def connect_to_a_decode(self):
         decode = DecodeRank()
-        self.start_role(transport="tcp")
+        self.start_role(transport="tcp", lane="put")
         await self.connect(decode.start_role("127.0.0.1:0"))
         return self.listening_on()

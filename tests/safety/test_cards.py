@@ -1,7 +1,6 @@
 """What a link is on real verbs, and what it costs. `make rdma-check` runs these."""
 
 import contextlib
-import dataclasses
 import re
 from pathlib import Path
 
@@ -9,9 +8,8 @@ import pytest
 from lanes import OVER_RDMA
 
 import pdxfer
-from pdxfer.transport.data import rdma
+from pdxfer.transport.data import ends, rdma
 from pdxfer.transport.data.local_socket import LocalSocket
-from pdxfer.transport.data.paths import UcxPath
 from pdxfer.unavailable import Unavailable
 from pdxfer.waiting import blocking
 
@@ -23,13 +21,8 @@ SPEC = pdxfer.KVSpec("m", layers=2, kv_heads=2, head_dim=128)
 @pytest.fixture(autouse=True)
 def as_if_on_two_hosts(monkeypatch):
     """Only this is a FAKE: the roles do not find that they share a host."""
-    to_peer = UcxPath.to_peer
     monkeypatch.setattr(LocalSocket, "reach", lambda _rendezvous: None)
-    monkeypatch.setattr(
-        UcxPath,
-        "to_peer",
-        lambda *given, **named: dataclasses.replace(to_peer(*given, **named), tries_rdma=True),
-    )
+    monkeypatch.setattr(ends, "wants_cards", lambda *_: True)
 
 
 def pool():
@@ -67,7 +60,8 @@ def test_both_sides_show_the_card(caplog):
 def test_a_peer_with_no_card_is_reached_by_tcp_with_a_warning(caplog, without):
     with pdxfer.Decode(pool()) as decode, pdxfer.Prefill(pool()) as prefill:
         bare = {"prefill": prefill, "decode": decode}[without]
-        bare._peers.links.contexts.ports = Unavailable("its card was taken away")
+        contexts = bare._peers.links.contexts
+        contexts.ports, contexts.has_card = Unavailable("its card was taken away"), False
         assert transfer(prefill, decode) == ["packed"]
         assert path_of(prefill)["medium"] == path_of(decode)["medium"] == "tcp"
     warning = rf"path to {without} at .* is tcp .* not RDMA, because the peer has no card"

@@ -45,7 +45,7 @@ class StarvedDecode(Starved, DecodeRank):
     pass
 
 
-@pytest.fixture(params=["mapped", "tcp-put"])
+@pytest.fixture(params=["mapped", "tcp-put", "tcp-packed"])
 def cluster(request):
     with Cluster(request.param) as made:
         yield made

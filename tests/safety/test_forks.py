@@ -7,6 +7,7 @@ import time
 
 import pytest
 from children import DEADLINE
+from ports import free_port
 
 import pdxfer
 
@@ -32,7 +33,7 @@ def refusal(call):
     except pdxfer.InvalidState as error:
         return "forked" in str(error)
 
-with Prefill(KVPool(spec, 2)) as prefill, Decode(KVPool(spec, 2)) as decode:
+with Prefill(KVPool(spec, 2), lane="put") as prefill, Decode(KVPool(spec, 2)) as decode:
     transfer(prefill, decode)
     incoming, out = decode.expect("open", [1], 16), prefill.send("open", [1], 16, decode.address)
     if not os.fork():
@@ -41,9 +42,10 @@ with Prefill(KVPool(spec, 2)) as prefill, Decode(KVPool(spec, 2)) as decode:
         assert refusal(lambda: incoming.finished)
         assert refusal(lambda: blocking(incoming.done()))
         assert refusal(lambda: blocking(out.abort()))
-        assert refusal(lambda: Prefill(KVPool(spec, 1), transport="tcp"))
-        with Prefill(KVPool(spec, 1)) as own_prefill, Decode(KVPool(spec, 1)) as own_decode:
-            transfer(own_prefill, own_decode)
+        assert refusal(lambda: Prefill(KVPool(spec, 1), transport="tcp", lane="put"))
+        for options in ({}, {"lane": "put"}, {"transport": "tcp"}):
+            with Prefill(KVPool(spec, 1), **options) as own, Decode(KVPool(spec, 1)) as own_decode:
+                transfer(own, own_decode)
         sys.exit(0)
     assert os.wait()[1] == 0
     with incoming:
@@ -55,23 +57,24 @@ print("both ended")
 """
 
 
-def test_a_child_is_refused_its_parents_roles_and_can_make_its_own_on_this_host():
+def test_a_child_is_refused_its_parents_roles_and_can_make_its_own():
     ended = subprocess.run(
         [sys.executable, "-c", PROGRAM], capture_output=True, text=True, timeout=DEADLINE
     )
     assert ended.stdout == "both ended\n", ended.stderr
 
 
-def test_a_child_does_not_keep_the_port_of_a_role_that_has_closed():
+def test_a_child_does_not_keep_the_ports_of_a_role_that_has_closed():
+    data_port = free_port()
     pool = pdxfer.KVPool(pdxfer.KVSpec("test", 1, 1, 8), 1)
     context = multiprocessing.get_context("fork")
     started = context.Event()
     child = context.Process(target=lambda: (started.set(), time.sleep(DEADLINE)))
-    with pdxfer.Decode(pool) as decode:
+    with pdxfer.Decode(pool, data_ports=data_port) as decode:
         child.start()
     try:
         assert started.wait(DEADLINE)
-        with pdxfer.Decode(pool, decode.address) as again:
+        with pdxfer.Decode(pool, decode.address, data_ports=data_port) as again:
             assert again.address == decode.address
     finally:
         child.kill()

@@ -1,15 +1,23 @@
-"""Damaged messages and notices. `make fuzz` runs far more of them, from a new seed."""
+"""Damaged messages, notices and greetings. `make fuzz` runs far more of them, from a new seed."""
 
+import contextlib
 import os
 import random
 import re
+import select
+import socket
 import subprocess
 from collections import Counter
 
 import msgpack
 import pytest
+from children import DEADLINE
 
 from pdxfer import KVSpec, LayerSpec, PdxferError, ProtocolError, Shard, TensorSpec
+from pdxfer.transport.control.reactor import Reactor
+from pdxfer.transport.data.tcp import greeting
+from pdxfer.transport.data.tcp.listener import DataListener
+from pdxfer.transport.data.tcp.ports import DataPorts
 from pdxfer.transport.wire import messages
 from pdxfer.transport.wire.codec import pack, unpack_mapping
 from pdxfer.transport.wire.compatibility import check_compatible
@@ -46,6 +54,7 @@ def valid_messages():
         **{"views": bytes(40), "one_sided": True, "error": "Timeout", "reason": "why"},
         **{"request_id": "r", "transfer": 1, "tokens": 9, "metadata": mapping, "result": mapping},
         **{"cached_tokens": 0, "block_ids": {"full": bytes(8)}},
+        **{"secret": bytes(32), "port": 1, "own_host": "fd00::1", "own_port": 65535},
     }
     frames = [messages.encode(kind(**values)) for kind in messages._KINDS.values()]
     return frames + frames[:1] * len(frames)  # the hello has the most to get wrong
@@ -110,5 +119,35 @@ def test_a_damaged_notice_is_refused_or_stays_within_its_grant():
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     print(f"seed {SEED}: {result.stdout}")
-    complete, refused, _ = map(int, re.findall(r"\d+", result.stdout))
-    assert min(complete, refused) > ROUNDS / 20
+    counts = re.findall(r"(\d+) (?:complete|refused)", result.stdout)
+    assert len(counts) == 4
+    assert min(map(int, counts)) > ROUNDS / 20
+
+
+def test_a_damaged_greeting_is_never_admitted():
+    """The data port is real, and this thread takes the turns of its reactor."""
+    chance, reactor = random.Random(SEED), Reactor("test")
+    listener = DataListener(reactor, "127.0.0.1", DataPorts(range(1)))
+    invited = listener.invite(on_complete=pytest.fail)
+
+    def answer_to(said):
+        with socket.create_connection(("127.0.0.1", listener.port), DEADLINE) as caller:
+            cut = chance.randint(0, len(said))
+            with contextlib.suppress(OSError):
+                for part in (said[:cut], said[cut:]):
+                    caller.sendall(part)
+                    reactor.poll()
+                caller.shutdown(socket.SHUT_WR)
+                while not select.select([caller], [], [], 0)[0]:
+                    reactor.poll()
+                return caller.recv(100)
+        return b""
+
+    with contextlib.closing(reactor), contextlib.closing(listener):
+        for _ in range(ROUNDS // 5):
+            right = greeting.greeting(invited.secret, chance.randrange(greeting.CONNECTIONS))
+            if (said := with_odd_bytes(right, chance)) and not said.startswith(right):
+                assert answer_to(said) == b"", said
+        assert answer_to(greeting.greeting(invited.secret, 3)) == greeting.answer(invited.secret, 3)
+        assert list(invited.admitted) == [3]
+        listener.withdraw(invited)

@@ -35,7 +35,7 @@ def part_in_mid_request(hosts, address):
 
 
 @pytest.mark.parametrize("listen", [DECODE_IP, "0.0.0.0"])
-def test_ucx_listens_only_on_the_interface_in_use(cluster, listen):
+def test_ucx_listens_only_on_the_interface_in_use_and_only_for_puts(cluster, listen):
     hosts = Hosts(cluster)
     prefill, decode = hosts.prefill, hosts.decode
     prefill.start_role(**cluster.options)
@@ -43,8 +43,9 @@ def test_ucx_listens_only_on_the_interface_in_use(cluster, listen):
     decode.expect("r", SMALL)
     assert prefill.send("r", SMALL, f"{DECODE_IP}:{port}") == {cluster.lane}
     decode.receive("r")
-    assert prefill.listening_on() == [PREFILL_IP]
-    assert decode.listening_on() == sorted([listen, DECODE_IP])
+    puts = cluster.lane == "put"
+    assert prefill.listening_on() == ([PREFILL_IP] if puts else [])
+    assert decode.listening_on() == sorted([listen, DECODE_IP if puts else listen])
 
 
 def test_a_short_partition_loses_nothing(cluster):

@@ -76,7 +76,8 @@ def test_everything_listens_on_loopback_by_default(cluster):
     prefill, decode = cluster.prefill(), cluster.decode()
     cluster.check_usable(prefill, decode)
     listening = decode.listening_on() + prefill.listening_on()
-    assert len(listening) >= 3, "ZeroMQ, and UCX on each side"
+    others = {"put": 2, "packed": cluster.is_network, "mapped": 0}[cluster.lane]
+    assert len(listening) == 1 + others, "ZeroMQ, and decode's data port or UCX on each side"
     assert all(ipaddress.ip_address(ip).is_loopback for ip in listening)
 
 

@@ -15,7 +15,10 @@ class OfAnotherUser:
     async def become(self, user, group):
         # The new user may be unable to read Python's and UCX's files, so they are loaded first.
         pools = (pdxfer.KVPool(self.pool.spec, 1) for _ in range(2))
-        async with pdxfer.Prefill(next(pools)) as prefill, pdxfer.Decode(next(pools)) as decode:
+        async with (
+            pdxfer.Prefill(next(pools), lane="put") as prefill,
+            pdxfer.Decode(next(pools)) as decode,
+        ):
             await prefill.connect(decode.address)
         os.setgroups([])
         os.setgid(group)
@@ -33,10 +36,10 @@ class Receiver(OfAnotherUser, DecodeRank):
 @pytest.mark.parametrize(
     ("prefill_ids", "decode_ids", "lane", "falls_back"),
     [
-        ((1001, 1001), (1002, 1002), "mapped", True),
+        ((1001, 1001), (1002, 1002), "mapped", False),
         ((1001, 1001), (1002, 1002), "put", True),
-        ((0, 0), (1002, 1002), "packed", True),
-        ((1001, 1001), (1002, 1001), "mapped", False),
+        ((0, 0), (1002, 1002), "packed", False),
+        ((1001, 1001), (1002, 1001), "put", False),
     ],
 )
 def test_two_users_transfer(plain_cluster, prefill_ids, decode_ids, lane, falls_back):

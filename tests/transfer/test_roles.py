@@ -96,7 +96,7 @@ def tcp_bytes_received():
         ("auto", False, range(0, 128, 2), "mapped"),
         ("auto", True, range(0, 128, 2), "packed"),
         ("tcp", False, range(0, 128, 2), "packed"),
-        ("tcp", False, range(64), "put"),
+        ("tcp", False, range(64), "packed"),
     ],
 )
 async def test_the_lane_follows_the_link_the_memory_and_the_runs(transport, wrap, ids, chosen):
@@ -182,7 +182,8 @@ async def confined(pipe, role, forbidden, options):
         (["cma"], {}, "mapped", ""),
         (["cma"], {"lane": "put"}, "put", "No cross-process copy"),
         (["memfd"], {}, "packed", "No shared memory"),
-        (["memfd", "cma", "sysv"], {}, "packed", "No shared memory for UCX"),
+        (["memfd", "cma", "sysv"], {}, "packed", "No shared memory"),
+        (["memfd", "cma", "sysv"], {"lane": "put"}, "put", "No shared memory for UCX"),
     ],
 )
 async def test_a_container_falls_back_and_logs_why(forbidden, options, chosen, why):

@@ -66,5 +66,6 @@ def _verdict(trial: LaneTrial) -> Text:
     return Text.assemble(
         ("works " if trial.works else "FAILS ", "green" if trial.works else "red"),
         f"{trial.lane} {_PATHS[trial.transport]} ({trial.device})",
+        ", with UCX's unchecked port" if trial.lane == "put" and trial.transport != "rdma" else "",
         *((f"\n  {note}", "yellow") for note in trial.notes),
     )

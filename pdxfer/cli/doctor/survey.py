@@ -47,7 +47,7 @@ def survey() -> Report:
 
 
 def advise(report: Report) -> list[str]:
-    return [*_ucx_advice(report), *_rdma_advice(report), *_gpu_advice(report)]
+    return [*_ucx_advice(report), *_rdma_advice(report), *_tcp_advice(report), *_gpu_advice(report)]
 
 
 def rdma_ports(root: Path = Path("/sys/class/infiniband")) -> list[RdmaPort]:
@@ -163,6 +163,14 @@ def _rdma_advice(report: Report) -> Iterator[str]:
         yield (
             "RDMA needs a UCX with verbs, 1.16 or newer: conda-forge's `ucx`, DOCA-OFED's or "
             "HPC-X's. Put its ucx_info on the PATH, or set PDXFER_UCX to its prefix."
+        )
+
+
+def _tcp_advice(report: Report) -> Iterator[str]:
+    if not any(port.active and not is_efa(port.name) for port in report.rdma_ports):
+        yield (
+            "Over TCP, a rank that listens also has a data port. Behind a firewall or in a "
+            "container, name it with `data_ports`, and open or publish it."
         )
 
 

@@ -107,8 +107,9 @@ async def connected(
         stack.callback(control.close)
         await control.send(case=case.model_dump())
         pools = case.prefill_pools(device)  # Decode makes its own meanwhile.
-        ports = (await control.answer())["ports"]
-        decode = [str(Address(address.host, port)) for port in ports]
+        started = await control.answer()
+        offset = address.port - (started.get("sink_port") or address.port)
+        decode = [str(Address(address.host, port + offset)) for port in started["ports"]]
         prefills = [await stack.enter_async_context(Prefill(pool, **options)) for pool in pools]
         await asyncio.gather(*(prefill.connect(decode) for prefill in prefills))
         yield run_once

@@ -21,8 +21,8 @@ from pdxfer.transport.options import Options, RoleOptions
 class Sink:
     """Obeys the driver: "case" opens the roles, "run" and "check" take turns, and "end" closes."""
 
-    def __init__(self, host: str, device: str, options: RoleOptions) -> None:
-        self._host, self._device, self._options = host, device, options
+    def __init__(self, address: Address, device: str, options: RoleOptions) -> None:
+        self._address, self._device, self._options = address, device, options
         self._decodes: list[Decode] = []
         self._receiving: asyncio.Task[float] | None = None
 
@@ -30,10 +30,7 @@ class Sink:
         if "case" in order:
             await self.close()
             self._case = case = Case.model_validate(order["case"])
-            listen = str(Address(self._host, 0))
-            for pool in case.decode_pools(self._device):
-                self._decodes.append(Decode(pool, listen, **(self._options | case.role_options)))
-            return {"ports": [Address.parse(decode.address).port for decode in self._decodes]}
+            return self._start_decodes(case)
         pools = [decode.pool for decode in self._decodes]
         if "run" in order and pools:
             self._ids = self._case.work.block_tables(pools[0].spec, order["run"], side=1)
@@ -56,6 +53,16 @@ class Sink:
             await self._decodes.pop().close()
         self._receiving = None
 
+    def _start_decodes(self, case: Case) -> dict[str, Any]:
+        """Returns their ports. An operator who names the data ports must know these too, so they
+        then follow the sink's own port, which is given for a caller who knows it by another."""
+        are_named = bool(self._options.get("data_ports"))
+        for rank, pool in enumerate(case.decode_pools(self._device)):
+            listen = Address(self._address.host, self._address.port + 1 + rank if are_named else 0)
+            self._decodes.append(Decode(pool, str(listen), **(self._options | case.role_options)))
+        ports = [Address.parse(decode.address).port for decode in self._decodes]
+        return {"ports": ports, "sink_port": self._address.port if are_named else None}
+
     async def _receive_on_every_rank(self) -> float:
         """Returns the CPU seconds that it took."""
         before = time.process_time()
@@ -74,7 +81,8 @@ async def serve(
     """Runs until it is cancelled."""
     address, settings = Address.parse(listen, listening=True), Options(**options)
     settings.check_may_listen(address)
-    sink, control = Sink(address.host, device, options), Control(zmq.REP, address, settings.key)
+    control = Control(zmq.REP, address, settings.key)
+    sink = Sink(control.address, device, options)
     try:
         on_listening(str(control.address))
         while True:

@@ -1,4 +1,4 @@
-"""The data path: UCX, its lanes, and the memory that is registered with it.
+"""The data path: its channels over UCX and sockets, and the memory that they use.
 
 Importing this package loads UCX, of which a process can have only one. Nothing else in pdxfer does.
 """

@@ -1,4 +1,4 @@
-"""UCX and the transfer engine.
+"""The transfer engine, and its channels over UCX and sockets.
 
 UCX's failures are RuntimeErrors. Arguments are not checked: that is the Python side's job.
 """
@@ -35,6 +35,23 @@ class Connection:
         """The transport and the device of each way that UCX chose in `connect`."""
 
     def close(self) -> None: ...
+
+class Channel:
+    """For one Sender or Receiver."""
+
+def ucx_channel(
+    connection: Connection,
+    local_regions: Sequence[Registration] = (),
+    remote_keys: Sequence[bytes] = (),
+    ring_address: int | None = None,
+    slot_bytes: int = 0,
+) -> Channel: ...
+
+class SocketThreads:
+    def __init__(self, count: int, /) -> None: ...
+
+def socket_channel(fds: Sequence[int], threads: SocketThreads, direct_from: int | None) -> Channel:
+    """Takes over the descriptors, also if it fails."""
 
 class Lane(enum.Enum):
     mapped = 0
@@ -135,7 +152,6 @@ class SumKind(enum.Enum):
 class LinkParts:
     def __init__(
         self,
-        connection: Connection,
         pieces: Sequence[Piece],
         tables: Sequence[RouteTable],
         ring_slots: int,
@@ -156,9 +172,9 @@ class Sender(_Link):
         self,
         engine: Engine,
         executor: Executor,
+        channel: Channel,
         parts: LinkParts,
-        local_regions: Sequence[Registration],
-        remote_regions: Sequence[tuple[bytes, int, int | None]],
+        remote_regions: Sequence[tuple[int, int | None]],
         lane_rules: Sequence[tuple[Lane, int | None]],
         staging: int,
         frame_bytes: int,
@@ -171,6 +187,7 @@ class Receiver(_Link):
         self,
         engine: Engine,
         executor: Executor,
+        channel: Channel,
         parts: LinkParts,
         ring_address: int,
         ring_on_gpu: bool,

@@ -11,7 +11,7 @@ Medium = Literal["host", "rdma", "tcp"]
 
 @dataclass(frozen=True)
 class ChosenPath:
-    """What UCX really uses to reach a peer, which may be less than it was allowed."""
+    """What really carries the bytes to a peer, which may be less than was allowed."""
 
     medium: Medium
     transports: tuple[str, ...]

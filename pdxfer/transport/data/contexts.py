@@ -19,6 +19,8 @@ from pdxfer.unavailable import Unavailable
 
 log = logging.getLogger(__name__)
 
+ONLY_OVER_RDMA = Unavailable("a put reaches GPU memory only over RDMA")
+
 # UCX accepts connections on one thread for the whole process, and does not restart it in a child.
 _lacks_ucx_thread = False
 
@@ -47,7 +49,7 @@ class Context:
             settings = UcxSettings.of(path, ports, copier.device, also_excluded)
             return _ucx.Context(settings.variables, settings.tcp_addresses, settings.any_route)
 
-        self._path, self._ports = path, ports
+        self.copier, self._path, self._ports = copier, path, ports
         self.native = start()
         transports = transports_of(self.native)
         self.cards = sorted({on for name, on in transports if rdma.is_reliable_connection(name)})
@@ -76,16 +78,10 @@ class Context:
                 f"UCX chose {', '.join(listed)}, which has no reliable connection. If that is EFA, "
                 "leave it out of UCX_NET_DEVICES."
             )
-        return ChosenPath(medium, listed, self._why_not_rdma())
-
-    def _why_not_rdma(self) -> str | None:
-        if self.cards:
-            return f"the peer has no card that UCX can reach from {', '.join(self.cards)}"
-        if not self._path.tries_rdma or not rdma.active_ports() or rdma.user_names_devices():
-            return None
-        if isinstance(self._ports, Unavailable):
-            return self._ports.reason
-        return f"UCX cannot open {', '.join(self._ports)}"
+        why = (
+            _why_not_rdma(self._ports, self.cards) if self._path.tries_rdma or self.cards else None
+        )
+        return ChosenPath(medium, listed, why)
 
     def _register_pool(
         self, regions: list[Region], copier: Copier
@@ -96,7 +92,7 @@ class Context:
         if copier.device.type == "cpu":
             return register_all()
         if self.medium != "rdma":
-            return Unavailable("a put reaches GPU memory only over RDMA")
+            return ONLY_OVER_RDMA
         return gpu.register_for_rdma(copier, self.native, register_all)
 
 
@@ -109,6 +105,8 @@ class UcxContexts:
         self.regions, self.region_of = _regions(pool)
         self.ports = rdma.choose_ports(devices, self.copier.device)
         self.has_card = not isinstance(self.ports, Unavailable)
+        self._cards_open = True
+        """Whether UCX could open the cards, when it last tried."""
         self._known_ranges = [
             cuda.KnownRange(self.copier.device.index, region.address, region.size)
             for region in self.regions
@@ -132,10 +130,22 @@ class UcxContexts:
             log.warning("No shared memory for UCX (%s), so it uses TCP on this host.", error)
             return self.open(replace(path, shared_segments=False))
 
-    def cards_reach_pool(self, path: UcxPath) -> bool:
-        """A container often lists cards that it cannot open, or that lack GPUDirect."""
-        context = self._context_of(path)
-        return context.medium == "rdma" and not context.unregistered
+    def open_cards(self) -> tuple[Context, _ucx.Connection] | None:
+        """A connection that can use nothing but RDMA, or None if no card can be opened."""
+        if not self.has_card:
+            return None
+        try:
+            self._cards_open = self._context_of(RDMA_ONLY).medium == "rdma"
+            return self.open(RDMA_ONLY) if self._cards_open else None
+        except RuntimeError as error:  # A container often lists cards that it cannot open.
+            log.info("%s, with the ports %s.", error, self.ports)
+        self._cards_open = False
+        return None
+
+    def why_not_rdma(self) -> str | None:
+        """For a link that wanted cards and has to use sockets. None if this host has no card."""
+        opened = self.ports if self._cards_open and isinstance(self.ports, list) else []
+        return _why_not_rdma(self.ports, opened)
 
     def require_rdma(self, with_puts: bool) -> None:
         """Raises Unsupported unless a card can be opened and can register the pool."""
@@ -160,6 +170,14 @@ class UcxContexts:
         if path not in self._contexts:
             self._contexts[path] = Context(path, self.ports, self.regions, self.copier)
         return self._contexts[path]
+
+
+def _why_not_rdma(ports: list[str] | Unavailable, opened: list[str]) -> str | None:
+    if opened:
+        return f"the peer has no card that UCX can reach from {', '.join(opened)}"
+    if not rdma.active_ports() or rdma.user_names_devices():
+        return None
+    return ports.reason if isinstance(ports, Unavailable) else f"UCX cannot open {', '.join(ports)}"
 
 
 def check_network_works() -> None:

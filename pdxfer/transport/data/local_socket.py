@@ -1,8 +1,8 @@
 """A Unix socket between two ranks on one host.
 
-It tells them that they share a host, and carries decode's memfds. Prefill keeps it open for as long
-as it could write, and the kernel closes it if prefill dies. Its end is therefore the proof, which
-nothing else can give on one host, that no late write will come.
+It tells them that they share a host, and carries decode's memfds and the link's sockets. Prefill
+keeps it open for as long as it could write, and the kernel closes it if prefill dies. Its end is
+therefore the proof, which nothing else can give on one host, that no late write will come.
 
 A GPU may run a dying process's kernels after that, until the driver has torn it down. So a prefill
 that closes in order says farewell, and without that, decode waits for the process to be gone.
@@ -24,6 +24,8 @@ from pdxfer.transport.forks import disown_in_children
 
 _TOKEN_BYTES = 16
 _MOST_FDS = 8
+LINK_SOCKETS = 2
+"""How many sockets follow the memfds: one for messages, and one for a ring that is not mapped."""
 _FAREWELL = b"."
 _listening_here: set[str] = set()
 
@@ -74,7 +76,7 @@ class LocalSocket:
         return reached
 
     def hand_over(self, fds: Sequence[int]) -> bytes:
-        """Passes decode's memfds. Returns a token, by which prefill tells that this is decode."""
+        """Passes descriptors. Returns a token, by which prefill tells that this is decode."""
         token = secrets.token_bytes(_TOKEN_BYTES)
         socket.send_fds(self._socket, [token], fds, socket.MSG_NOSIGNAL)
         return token

@@ -70,16 +70,22 @@ class UcxPath:
                 "uses TCP, which is slower. Give both processes one user or one group.",
                 other_user,
             )
-        tcp_addresses = _tcp_addresses(local_host, peer_does_the_same=True)
-        leaves_the_host = not local_socket and tcp_addresses != _LOOPBACK
         return cls(
             transport=terms.transport,
-            tcp_addresses=tcp_addresses,
+            tcp_addresses=_tcp_addresses(local_host),
             same_host=local_socket is not None,
             cross_process_copy=cross_process_copy,
             shared_segments=not other_user,
-            tries_rdma=terms.transport == "auto" and (leaves_the_host or rdma_on_this_host),
+            tries_rdma=wants_cards(terms, local_host, local_socket, rdma_on_this_host),
         )
+
+
+def wants_cards(
+    terms: Negotiated, local_host: str, local_socket: LocalSocket | None, rdma_on_this_host: bool
+) -> bool:
+    """Whether a link whose transport was left open would use RDMA, if both ends could."""
+    leaves_the_host = not local_socket and not ip_of(local_host).is_loopback
+    return terms.transport == "auto" and (leaves_the_host or rdma_on_this_host)
 
 
 RDMA_ONLY = UcxPath("rdma", tcp_addresses=(), same_host=False, tries_rdma=True)
@@ -133,25 +139,19 @@ def _as_ucx_takes_it(name: str) -> str:
     return name.partition("_")[2] if is_at_top and rdma.ucx_version() < (1, 17) else name
 
 
-def _tcp_addresses(local_host: str, peer_does_the_same: bool) -> tuple[tuple[str, str], ...]:
+def _tcp_addresses(local_host: str) -> tuple[tuple[str, str], ...]:
     """The data path takes the control connection's address, which the peer is known to reach."""
     ip = ip_of(local_host)
     if ip.is_loopback:
         return _LOOPBACK  # UCX takes no other loopback address for one
-    interface, its_ipv4 = "lo", []  # any interface will do for an address that none has
+    interface = "lo"  # any interface will do for an address that none has
     for label, entries in psutil.net_if_addrs().items():
         families = (socket.AF_INET, socket.AF_INET6)
         ips = [ip_of(entry.address) for entry in entries if entry.family in families]
         name = label.partition(":")[0]
         if ip in ips and Path("/sys/class/net", name).exists():  # where UCX looks for it
             interface = name
-            its_ipv4 = [one for one in ips if one.version == 4 and not one.is_link_local]
-    if ip.version == 4:
-        return ((interface, str(ip)),)
-    if peer_does_the_same or not its_ipv4 or interface == "lo":
-        return ((interface, local_host),)
-    # A peer of release 0.1.0 takes IPv4 if its interface has it, and does not say whether it has.
-    return ((interface, str(its_ipv4[0])), ("lo", local_host))
+    return ((interface, str(ip) if ip.version == 4 else local_host),)
 
 
 def _excluded_transports(path: UcxPath, may_use_rdma: bool) -> list[str]:

@@ -10,7 +10,6 @@ from pdxfer.transport.wire.routes import RouteTable
 
 
 def link_parts(
-    connection: _ucx.Connection,
     negotiated: Negotiated,
     pieces: Sequence[_ucx.Piece],
     *,
@@ -29,7 +28,6 @@ def link_parts(
             )
     src_tables = list(route.prefill.tables)
     return _ucx.LinkParts(
-        connection=connection,
         pieces=pieces,
         tables=[_native_table(table, src_tables.index(table.src.name)) for table in route.tables],
         ring_slots=ring.slots,

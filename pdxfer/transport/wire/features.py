@@ -26,6 +26,7 @@ FEATURES = (
     "large slots",
     "mapping probes",
     "xxh3 checksums",
+    "sockets",
 )
 """These names are on the wire, so none may change. No cache needs those from "large slots" on,
 which are used only with a peer that knows them."""

@@ -4,6 +4,7 @@ Unknown fields and unknown messages are ignored, so a later release may add eith
 """
 
 import dataclasses
+import ipaddress
 import zlib
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -62,11 +63,17 @@ def _check_seal(sealed: bytes) -> bytes:
     return sealed
 
 
+def _check_ip(host: str) -> str:
+    ipaddress.ip_address(host)
+    return printable(host)
+
+
 Count = Annotated[int, Field(ge=0, lt=1 << 62)]
 Tokens = Annotated[int, Field(ge=0, le=MAX_TOKENS)]
 Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME)]
 Text = Annotated[str, AfterValidator(printable)]
 Sealed = Annotated[bytes, Field(max_length=1 << 16), AfterValidator(_check_seal)]
+Port = Annotated[int, Field(ge=1, le=65535)]
 Transport = Literal["auto", "tcp", "rdma"]
 LaneChoice = Literal["auto", "mapped", "put", "packed"]
 
@@ -109,7 +116,7 @@ class RemoteRegion(Message):
     address: Count
     size: Count
     key: Sealed | None
-    """None for GPU memory that no network card can write."""
+    """None for memory that takes no puts."""
     on_gpu: bool = False
     shared: bool = False
     """Whether its memfd was passed through the rendezvous."""
@@ -142,7 +149,8 @@ class GpuRing(Message):
 class Keys(Message):
     """Decode's memory. `token` is set if decode reached the rendezvous, and so is on this host."""
 
-    worker: Sealed
+    worker: Sealed | None
+    """Its UCX address, or None if the link can only use sockets."""
     regions: Annotated[list[RemoteRegion], Field(fail_fast=True)]
     ring: RemoteRegion
     ring_slots: RingSlots
@@ -162,10 +170,23 @@ class Keys(Message):
 class Ready(Message):
     """Prefill's answer to Keys. `one_sided` says whether it may write into the pool itself."""
 
-    worker: Sealed
+    worker: Sealed | None
+    """Its UCX address, or None if the link uses sockets."""
     one_sided: bool
     on_gpu: bool = False
     uses_gpu_ring: bool = False
+    maps_ring: bool = False
+    """Whether it gathers frames in decode's ring itself, so that no socket carries them."""
+
+
+class Invitation(Message):
+    """From the side that listens: dial my data port, and prove that you know this secret."""
+
+    secret: Annotated[bytes, Field(min_length=32, max_length=32, repr=False)]
+    port: Port
+    """As it is published at the host that the peer has dialled."""
+    own_host: Annotated[str, Field(max_length=64), AfterValidator(_check_ip)]
+    own_port: Port
 
 
 LinkMessage = Hello | Probe | Probed | Keys | Ready
@@ -250,6 +271,7 @@ _KINDS: dict[str, type[Message]] = {
         Probed,
         Keys,
         Ready,
+        Invitation,
         Goodbye,
         Want,
         Withdraw,

@@ -59,6 +59,9 @@ def modules(sanitizer):
 
 def notice_fuzzer():
     sources = [Path(__file__).with_name("fuzz_notices.cpp"), *CSRC.glob("cpu/*.cpp")]
+    sources += [
+        CSRC / f"transfer/{name}.cpp" for name in ("checksum", "receiver", "socket_channel")
+    ]
     return link("asan", "fuzz-notices", sources)
 
 

@@ -1,12 +1,17 @@
-// fuzz-notices SEED ROUNDS: feeds damaged notices to decode's parser, and runs the scatters that it
-// accepts. Built with ASan and UBSan, which see any access outside a slot or a tensor.
+// fuzz-notices SEED ROUNDS: feeds damaged notices to decode's parser, and damaged streams to its
+// end of a link over sockets. Built with ASan and UBSan, which see any access outside a slot or a
+// tensor.
+#include <sys/socket.h>
+#include <unistd.h>
+
 #include <cstdio>
 #include <cstdlib>
 #include <numeric>
 #include <random>
 
 #include "cpu/cpu_executor.h"
-#include "transfer/grant.h"
+#include "transfer/receiver.h"
+#include "transfer/socket_channel.h"
 
 namespace pdxfer {
 namespace {
@@ -68,32 +73,55 @@ struct Scene {
     return notice;
   }
 
+  void count(const Notice& notice) {
+    for (const Entry& entry : notice.entries) {
+      for (auto token = entry.start; token < entry.end; ++token) ++landed[entry.piece].at(token);
+    }
+  }
+
+  // Paints the granted rows of a piece over, and returns how many of their bytes had been written.
+  int64_t repaint(size_t piece) {
+    const int64_t size = route.tables[0].dst_block_rows;
+    const TensorCopy& copy = route.pieces[piece].copy;
+    int64_t written = 0;
+    for (int64_t token = span().start; token < span().end; ++token) {
+      for (int64_t head = 0; head < copy.heads; ++head) {
+        const auto row = tensors[piece].begin() +
+                         span().dst_ids[token / size] * copy.dst.block_stride +
+                         token % size * copy.dst.token_stride + head * copy.dst.head_stride;
+        written += std::count(row, row + copy.row_bytes, kFrame);
+        std::fill_n(row, copy.row_bytes, kCanary);
+      }
+    }
+    return written;
+  }
+
+  bool is_untouched() const {
+    return std::ranges::all_of(tensors, [](const std::vector<char>& tensor) {
+      return std::ranges::count(tensor, kCanary) == std::ssize(tensor);
+    });
+  }
+
   // Only granted tokens are written or counted, each once, and complete means all of them.
   void check(const Grant& grant) {
     const int64_t size = route.tables[0].dst_block_rows;
     bool all_landed = true;
     for (size_t piece = 0; piece < tensors.size(); ++piece) {
-      const TensorCopy& copy = route.pieces[piece].copy;
       for (int64_t token = 0; token < kBlocks * size; ++token) {
         const bool granted = token >= span().start && token < span().end;
         expect(landed[piece][token] <= granted, "a token is counted twice, or outside the grant");
-        if (!granted) continue;
-        all_landed &= landed[piece][token];
-        for (int64_t head = 0; head < copy.heads; ++head) {
-          const int64_t at = span().dst_ids[token / size] * copy.dst.block_stride +
-                             token % size * copy.dst.token_stride + head * copy.dst.head_stride;
-          std::fill_n(tensors[piece].begin() + at, copy.row_bytes, kCanary);
-        }
+        all_landed &= landed[piece][token] == granted;
       }
-      expect(std::ranges::count(tensors[piece], kCanary) == std::ssize(tensors[piece]),
-             "a byte outside the grant is written");
+      repaint(piece);
     }
+    expect(is_untouched(), "a byte outside the grant is written");
     expect(grant.is_complete() == all_landed, "complete is not the same as landed");
   }
 
   Route route{};
   Ring ring;
   Extent extent{};
+  uint64_t notices = 0;
   std::vector<std::vector<char>> tensors, slots;
   std::vector<std::vector<int>> landed;  // by piece and token
 };
@@ -124,7 +152,7 @@ void damage(std::string& bytes) {
 
 enum class Outcome { complete, refused, unfinished };
 
-Outcome run_round(Executor& executor) {
+Outcome parse_round(Executor& executor) {
   Scene scene;
   Grant grant(scene.route, scene.extent);
   PlanList scatters;
@@ -133,15 +161,12 @@ Outcome run_round(Executor& executor) {
       std::string bytes = scene.next_notice().pack();
       while (!below(5)) damage(bytes);
       const Notice notice = Notice::parse(bytes, scene.route, scene.ring);
-      grant.admit(notice, scene.route, uint64_t(scene.slots.at(notice.header.slot).data()),
-                  scatters);
+      const uint64_t slot = notice.header.slot;
+      Frame frame(slot, uint64_t(scene.slots.at(slot).data()), std::nullopt);
+      grant.admit(notice, scene.route, frame, scatters);
       scatters.submit(executor, below(2) ? Reuse::soon : Reuse::later);
-      for (const Entry& entry : notice.entries) {
-        grant.land(entry, scene.route.pieces[entry.piece]);
-        for (auto token = entry.start; token < entry.end; ++token) {
-          ++scene.landed[entry.piece].at(token);
-        }
-      }
+      for (const Entry& entry : notice.entries) grant.land(entry, scene.route.pieces[entry.piece]);
+      scene.count(notice);
     }
   } catch (const PeerFault&) {
     scene.check(grant);
@@ -151,6 +176,80 @@ Outcome run_round(Executor& executor) {
   return grant.is_complete() ? Outcome::complete : Outcome::unfinished;
 }
 
+// What a prefill writes on each socket in order to fill the scene's grant.
+std::vector<std::string> honest_streams(Scene& scene, size_t sockets) {
+  std::vector<std::string> streams(sockets);
+  for (uint64_t sequence = 0; sequence < kWindow; ++sequence) {
+    Notice notice = scene.next_notice();
+    for (Entry& entry : notice.entries) entry.lane = Lane::packed;
+    while (notice.frame_bytes(scene.route) > scene.ring.slot_bytes) notice.entries.pop_back();
+    if (notice.entries.empty()) continue;
+    notice.header.sequence = scene.notices++;
+    scene.count(notice);
+    const std::string bytes = notice.pack();
+    const uint32_t length = bytes.size();
+    streams[0].append(reinterpret_cast<const char*>(&length), sizeof length).append(bytes);
+    streams[1 + notice.header.slot % (sockets - 1)].append(notice.frame_bytes(scene.route), kFrame);
+  }
+  return streams;
+}
+
+// A real Receiver gets those streams in shreds, perhaps damaged. Its grant may be revoked at any
+// moment, which is usually in the middle of a frame.
+Outcome socket_round(Executor& executor, const std::shared_ptr<SocketThreads>& threads) {
+  Scene scene;
+  std::vector<std::string> streams = honest_streams(scene, 2 + below(3));
+  const bool is_damaged = below(2);
+  for (int times = is_damaged ? 1 + below(3) : 0; times--;) damage(streams[0]);
+
+  std::vector<int> ours, theirs;
+  for (int pair[2]; ours.size() < streams.size(); theirs.push_back(pair[1])) {
+    expect(!socketpair(AF_UNIX, SOCK_STREAM, 0, pair), "there are no sockets");
+    ours.push_back(pair[0]);
+  }
+  const auto direct_from = below(4) ? std::optional<int64_t>(1 + below(100)) : std::nullopt;
+  std::vector<char> ring(scene.ring.slots * scene.ring.slot_bytes);
+  Receiver receiver(std::make_shared<SocketChannel>(ours, threads, direct_from),
+                    {scene.route, scene.ring, SumKind::none, {}}, executor, uint64_t(ring.data()),
+                    false);
+  const auto grant = std::make_shared<Grant>(scene.route, scene.extent);
+  receiver.start(grant);
+
+  bool is_refused = false, is_revoked = false;
+  const auto repaint = [&] {
+    int64_t missing = 0;
+    for (size_t piece = 0; piece < scene.tensors.size(); ++piece) {
+      const int64_t rows = scene.span().end - scene.span().start;
+      missing += rows * scene.route.pieces[piece].copy.token_bytes() - scene.repaint(piece);
+    }
+    expect(is_damaged || !grant->is_complete() || !missing, "complete is not the same as landed");
+  };
+  try {
+    while (!std::ranges::all_of(streams, &std::string::empty)) {
+      const size_t at = below(streams.size());
+      const size_t size = std::min<size_t>(1 + below(600), streams[at].size());
+      // After damage, decode may have stopped reading a socket. What does not fit is dropped.
+      send(theirs[at], streams[at].data(), size, MSG_DONTWAIT);
+      streams[at].erase(0, size);
+      while (receiver.channel().progress() | receiver.step()) continue;
+      if (!is_revoked && !below(100)) {
+        receiver.stop(scene.extent.leg);
+        repaint();
+        is_revoked = true;
+      }
+    }
+  } catch (const PeerFault&) {
+    is_refused = true;
+  }
+  for (int fd : theirs) close(fd);
+  if (!is_revoked) repaint();
+  expect(scene.is_untouched(), "a byte is written outside the grant, or after its end");
+  expect(is_damaged || !is_refused, "an honest stream is refused");
+  expect(is_damaged || receiver.channel().moved() == scene.notices, "an honest frame is not read");
+  if (is_refused) return Outcome::refused;
+  return grant->is_complete() ? Outcome::complete : Outcome::unfinished;
+}
+
 }  // namespace
 }  // namespace pdxfer
 
@@ -158,8 +257,14 @@ int main(int count, char** arguments) {
   if (count != 3) return std::fputs("usage: fuzz-notices SEED ROUNDS\n", stderr), 2;
   pdxfer::generator.seed(std::atoll(arguments[1]));
   pdxfer::CpuExecutor executor(1);
-  long outcomes[3] = {};
-  for (long rounds = std::atol(arguments[2]); rounds--;)
-    ++outcomes[int(pdxfer::run_round(executor))];
-  std::printf("%ld complete, %ld refused, %ld unfinished\n", outcomes[0], outcomes[1], outcomes[2]);
+  const auto threads = std::make_shared<pdxfer::SocketThreads>(2);
+  for (const bool over_sockets : {false, true}) {
+    long outcomes[3] = {};
+    for (long rounds = std::atol(arguments[2]); rounds--;) {
+      ++outcomes[int(over_sockets ? pdxfer::socket_round(executor, threads)
+                                  : pdxfer::parse_round(executor))];
+    }
+    std::printf("%s: %ld complete, %ld refused, %ld unfinished\n",
+                over_sockets ? "sockets" : "notices", outcomes[0], outcomes[1], outcomes[2]);
+  }
 }

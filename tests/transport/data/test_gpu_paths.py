@@ -169,17 +169,25 @@ def test_decode_does_not_wait_for_itself_if_the_kernel_gives_its_own_pid_as_the_
         one.close()
 
 
-@pytest.mark.parametrize(("transport", "medium"), [("auto", "host"), ("tcp", "tcp")])
-async def test_stats_and_the_log_show_what_ucx_chose(caplog, transport, medium):
+@pytest.mark.parametrize(
+    ("transport", "lane", "medium", "carrier"),
+    [
+        ("auto", "auto", "host", "socket/unix"),
+        ("tcp", "auto", "tcp", "socket/tcp"),
+        ("auto", "put", "host", "sysv/memory"),
+        ("tcp", "put", "tcp", "tcp/lo"),
+    ],
+)
+async def test_stats_and_the_log_show_the_path(caplog, transport, lane, medium, carrier):
     caplog.set_level("INFO", "pdxfer")
     spec = pdxfer.KVSpec("m", layers=1, kv_heads=1, head_dim=64)
     async with (
         pdxfer.Decode(pdxfer.KVPool(spec, 1)) as decode,
-        pdxfer.Prefill(pdxfer.KVPool(spec, 1), transport=transport) as prefill,
+        pdxfer.Prefill(pdxfer.KVPool(spec, 1), transport=transport, lane=lane) as prefill,
     ):
         assert prefill.stats()["paths"] == {}
         await prefill.connect(decode.address)
         path = prefill.stats()["paths"][f"decode at {decode.address}"]
     assert path["medium"] == medium
-    assert {"host": "sysv/memory", "tcp": "tcp/lo"}[medium] in path["transports"]
+    assert carrier in path["transports"]
     assert f"is {medium} ({', '.join(path['transports'])})" in caplog.text

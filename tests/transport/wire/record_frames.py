@@ -5,30 +5,12 @@ Every field that has a default is given another value, so that losing the field 
 
 import struct
 
+from recorded_rank import SHARD, SPEC
+
 import pdxfer
 from pdxfer.transport import messages as m
 from pdxfer.transport.packing import pack_mapping
 
-spec = pdxfer.KVSpec(
-    model="org/name",
-    layers=3,
-    kv_heads=4,
-    head_dim=32,
-    block_size=8,
-    dtype="float8_e4m3fn",
-    layout="NHD",
-    scales=True,
-    revision="v2",
-    v_head_dim=16,
-    side_tensors=[pdxfer.TensorSpec("indexer", 17, "uint8")],
-    draft_layers=1,
-    layer_specs={
-        1: pdxfer.LayerSpec(window=20, table="near"),
-        2: pdxfer.LayerSpec([pdxfer.TensorSpec("own", 5, "float16", heads=2)]),
-    },
-    tensor_scales={0: {"k": 0.5}},
-)
-shard = pdxfer.Shard(tp_rank=1, tp_size=2, pp_rank=1, pp_size=2, layers=(1, 4))
 ipc = m.SharedGpuMemory(handle=m.seal(b"handle"), offset=512, refusal="none")
 region = m.RemoteRegion(
     address=1 << 40, size=4096, key=m.seal(b"key"), on_gpu=True, shared=True, ipc=ipc
@@ -39,8 +21,8 @@ for message in [
         role="prefill",
         epoch="0123456789abcdef",
         name="tcp://127.0.0.1:9881",
-        spec=m.spec_fields(spec),
-        shard=m.shard_fields(shard, shard.layers_of(spec)),
+        spec=m.spec_fields(SPEC),
+        shard=m.shard_fields(SHARD, SHARD.layers_of(SPEC)),
         transport="tcp",
         lane="packed",
         checksums=True,

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgpack
 import pytest
+from recorded_rank import SHARD, SPEC
 
 import pdxfer
 from pdxfer.transport.wire import codec, messages
@@ -41,29 +42,9 @@ def test_a_released_frame_is_read_and_written_back_with_every_field(kind):
 
 
 def test_the_spec_and_shard_of_a_hello_mean_what_they_meant():
-    spec = pdxfer.KVSpec(
-        model="org/name",
-        layers=3,
-        kv_heads=4,
-        head_dim=32,
-        block_size=8,
-        dtype="float8_e4m3fn",
-        layout="NHD",
-        scales=True,
-        revision="v2",
-        v_head_dim=16,
-        side_tensors=[pdxfer.TensorSpec("indexer", 17, "uint8")],
-        draft_layers=1,
-        layer_specs={
-            1: pdxfer.LayerSpec(window=20, table="near"),
-            2: pdxfer.LayerSpec([pdxfer.TensorSpec("own", 5, "float16", heads=2)]),
-        },
-        tensor_scales={0: {"k": 0.5}},
-    )
-    shard = pdxfer.Shard(tp_rank=1, tp_size=2, pp_rank=1, pp_size=2, layers=(1, 4))
-    assert messages.read_spec_and_shard(messages.decode(FRAMES["Hello"])) == (spec, shard)
+    assert messages.read_spec_and_shard(messages.decode(FRAMES["Hello"])) == (SPEC, SHARD)
 
-    ours = {"spec": messages.spec_fields(spec), "shard": messages.shard_fields(shard, range(1, 4))}
+    ours = {"spec": messages.spec_fields(SPEC), "shard": messages.shard_fields(SHARD, range(1, 4))}
     recorded = {name: fields_of(FRAMES["Hello"])[name] for name in ours}
     assert known_to_the_release(fields_of(codec.pack(ours)), recorded) == recorded
 
