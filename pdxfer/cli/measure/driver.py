@@ -109,7 +109,8 @@ async def connected(
         pools = case.prefill_pools(device)  # Decode makes its own meanwhile.
         started = await control.answer()
         offset = address.port - (started.get("sink_port") or address.port)
-        decode = [str(Address(address.host, port + offset)) for port in started["ports"]]
+        ports = started.get("ports") or [started["port"]]  # A sink of version 0.1 has one rank.
+        decode = [str(Address(address.host, port + offset)) for port in ports]
         prefills = [await stack.enter_async_context(Prefill(pool, **options)) for pool in pools]
         await asyncio.gather(*(prefill.connect(decode) for prefill in prefills))
         yield run_once

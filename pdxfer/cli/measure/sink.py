@@ -61,7 +61,9 @@ class Sink:
             listen = Address(self._address.host, self._address.port + 1 + rank if are_named else 0)
             self._decodes.append(Decode(pool, str(listen), **(self._options | case.role_options)))
         ports = [Address.parse(decode.address).port for decode in self._decodes]
-        return {"ports": ports, "sink_port": self._address.port if are_named else None}
+        sink_port = self._address.port if are_named else None
+        # A driver of version 0.1 knows only one rank, and reads "port".
+        return {"ports": ports, "port": ports[0], "sink_port": sink_port}
 
     async def _receive_on_every_rank(self) -> float:
         """Returns the CPU seconds that it took."""
