@@ -203,6 +203,23 @@ async def test_large_rings_have_a_budget_that_a_leaving_peer_returns_to(buffers,
                 await later.connect(first.address)
 
 
+@pytest.mark.parametrize("devices", [("cuda", "cpu"), ("cpu", "cuda")])
+async def test_a_gpu_and_a_cpu_agree_on_a_checksum_of_several_chunks(devices):
+    spec = pdxfer.KVSpec("test", layers=1, kv_heads=3, head_dim=200, block_size=16)
+    src, dst = (pdxfer.KVPool(spec, 50, device=device) for device in devices)
+    ranks.fill(src)
+    src_ids, dst_ids = (torch.randperm(50).tolist() for _ in range(2))
+    async with (
+        pdxfer.Decode(dst) as decode,
+        pdxfer.Prefill(src, lane="packed", checksums=True) as prefill,
+        decode.expect("r", dst_ids, 790) as incoming,
+    ):
+        async with prefill.send("r", src_ids, 790, to=[decode.address]) as out:
+            out.layer(0)
+        await incoming.done()
+    assert incoming.stats.lanes == {"packed": 2 * 790 * 1200}
+
+
 async def test_a_peer_of_the_first_release_gets_small_slots_and_no_probe(buffers, monkeypatch):
     monkeypatch.setattr(peers, "FEATURES", FEATURES[: FEATURES.index("large slots")])
     monkeypatch.delattr("pdxfer.transport.data.probes.Probes.offer")
