@@ -107,12 +107,31 @@ struct Cursor {
 };
 
 // Visits one tensor's runs. Rows that share a block on both sides go head by head if `head_major`,
-// and else token by token.
+// and else token by token. It copies its arguments, so that the compiler may keep them in
+// registers.
 template <class Visit>
-void walk(const CopyPlan& plan, const TensorCopy& tensor, bool head_major, Visit&& visit) {
+void walk(const CopyPlan plan, const TensorCopy tensor, bool head_major, Visit&& visit) {
   Cursor src(plan.src, plan.start), dst(plan.dst, plan.start);
   Run open{0, 0, 0};
-  for (int64_t left = plan.end - plan.start; left > 0;) {
+  const auto add = [&](uint64_t from, uint64_t to, int64_t bytes) {
+    if (from == open.src + open.bytes && to == open.dst + open.bytes) {
+      open.bytes += bytes;
+    } else {
+      if (open.bytes) visit(open);
+      open = {from, to, bytes};
+    }
+  };
+  int64_t left = plan.end - plan.start;
+  // Blocks of one token make runs so short that the general loop would take a fifth of the time.
+  Axis heads{tensor.heads, tensor.src.head_stride, tensor.dst.head_stride};
+  int64_t token_run = tensor.row_bytes;
+  heads.fold_into(token_run);
+  if (heads.count == 1 && std::min(plan.src.block_size, plan.dst.block_size) == 1) {
+    for (; left > 0; --left, src.advance(1), dst.advance(1)) {
+      add(src.address(tensor.src), dst.address(tensor.dst), token_run);
+    }
+  }
+  while (left > 0) {
     const int64_t tokens = std::min({left, src.left_in_block(), dst.left_in_block()});
     Axis outer{tokens, tensor.src.token_stride, tensor.dst.token_stride};
     Axis inner{tensor.heads, tensor.src.head_stride, tensor.dst.head_stride};
@@ -124,14 +143,8 @@ void walk(const CopyPlan& plan, const TensorCopy& tensor, bool head_major, Visit
     const uint64_t src_corner = src.address(tensor.src), dst_corner = dst.address(tensor.dst);
     for (int64_t i = 0; i < outer.count; ++i) {
       for (int64_t j = 0; j < inner.count; ++j) {
-        const uint64_t from = src_corner + i * outer.src_stride + j * inner.src_stride;
-        const uint64_t to = dst_corner + i * outer.dst_stride + j * inner.dst_stride;
-        if (from == open.src + open.bytes && to == open.dst + open.bytes) {
-          open.bytes += bytes;
-        } else {
-          if (open.bytes) visit(open);
-          open = {from, to, bytes};
-        }
+        add(src_corner + i * outer.src_stride + j * inner.src_stride,
+            dst_corner + i * outer.dst_stride + j * inner.dst_stride, bytes);
       }
     }
     src.advance(tokens);

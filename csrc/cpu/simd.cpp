@@ -11,7 +11,7 @@ namespace {
 
 constexpr int64_t kLine = 64;
 // Scattered runs defeat the hardware prefetcher, so the source is requested this far ahead.
-constexpr int64_t kPrefetchBytes = 4096;
+constexpr int64_t kPrefetchBytes = 6144;
 
 // So little is hashed at a time that the prefetches before it are still on their way meanwhile.
 constexpr int64_t kSummedBytes = 512;
@@ -28,12 +28,23 @@ class Prefetcher {
   void step() {
     if (at_ >= end_) {
       if (next_ == last_) return;
-      at_ = next_->src;
-      end_ = at_ + next_->bytes;
+      at_ = next_->src - next_->src % kLine;
+      end_ = next_->src + next_->bytes;
+      // A line that is written only in part has to be read first.
+      if (const uint64_t to = next_->dst; (to | next_->bytes) % kLine) {
+        if (to % kLine) __builtin_prefetch(pointer(to), 1);
+        if ((to + next_->bytes) % kLine) __builtin_prefetch(pointer(to + next_->bytes), 1);
+      }
       ++next_;
     }
     __builtin_prefetch(pointer(at_));
     at_ += kLine;
+  }
+
+  // Steps over the rest of a run's lines, so that the distance stays the same.
+  void finish(const Run& run, int64_t steps_taken) {
+    const int64_t span = run.src % kLine + run.bytes;
+    for (int64_t at = steps_taken * kLine; at < span; at += kLine) step();
   }
 
  private:
@@ -66,8 +77,8 @@ void copy_by_line(std::span<const Run> runs, Checksum* checksum) {
         summed += kSummedBytes;
       }
     }
-    if (run.bytes % kLine || run.dst % kLine) {
-      prefetcher.step();
+    if ((run.src | run.dst | run.bytes) % kLine) {
+      prefetcher.finish(run, at / kLine);
       copy_short(to + at, from + at, run.bytes - at);
     }
     if (kSums) checksum->add(from + summed, run.bytes - summed);
@@ -124,9 +135,10 @@ void sum_runs(std::span<const Run> runs, Checksum& checksum) {
   for (const Run& run : runs) {
     for (int64_t at = 0; at < run.bytes; at += kSummedBytes) {
       const int64_t bytes = std::min(run.bytes - at, kSummedBytes);
-      for (int64_t ahead = 0; ahead < bytes; ahead += kLine) prefetcher.step();
+      for (int64_t lines = bytes / kLine; lines > 0; --lines) prefetcher.step();
       checksum.add(pointer(run.src + at), bytes);
     }
+    prefetcher.finish(run, run.bytes / kLine);
   }
 }
 
