@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <functional>
 #include <memory>
@@ -75,6 +76,7 @@ class CopyThreads {
         std::lock_guard lock(mutex_);
         while (threads_.size() < count) threads_.emplace_back([this] { help(); });
         newest_ = std::move(batch);
+        ++offers_;
       }
       wake_.notify_all();
     }
@@ -87,16 +89,26 @@ class CopyThreads {
         wake_.wait(lock, [this] { return closing_ || (newest_ && newest_->has_work()); });
         if (closing_) return;
         std::shared_ptr<Batch> batch = newest_;
+        const uint64_t seen = offers_;
         lock.unlock();
         batch->work();
+        linger(seen);
         lock.lock();
       }
+    }
+
+    // The next batch of a long copy follows sooner than a thread can go to sleep and be woken.
+    void linger(uint64_t seen) const {
+      using Clock = std::chrono::steady_clock;
+      const Clock::time_point until = Clock::now() + std::chrono::microseconds(150);
+      while (offers_ == seen && Clock::now() < until) std::this_thread::yield();
     }
 
     std::mutex mutex_;
     std::condition_variable wake_;
     std::shared_ptr<Batch> newest_;
     std::vector<std::thread> threads_;
+    std::atomic<uint64_t> offers_ = 0;
     bool closing_ = false;
   };
 
