@@ -106,7 +106,7 @@ class Sender final : public Link {
   std::deque<Batch> batches_;
   PlanList mapped_, gathered_;
   std::deque<SourceRows> planned_;  // what those two borrow until they are submitted
-  StoreTrial stores_{ring_.slots};
+  StoreTrial stores_;
   int64_t bytes_in_flight_ = 0;
   uint64_t sequence_ = 0, credited_ = 0, slots_used_ = 0;
   std::deque<uint64_t> slot_holders_;  // the sequence numbers of frames that decode still needs
