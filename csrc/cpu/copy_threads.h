@@ -14,6 +14,8 @@
 #include <tuple>
 #include <vector>
 
+#include "cpu/cores.h"
+
 namespace pdxfer {
 
 class CopyThreads {
@@ -40,6 +42,7 @@ class CopyThreads {
 
     const std::function<void(size_t)>& job;
     const size_t count;
+    const int callers_core = sched_getcpu();
     std::atomic<size_t> next = 0;
     std::atomic<uint32_t> done = 0;
 
@@ -91,6 +94,7 @@ class CopyThreads {
         std::shared_ptr<Batch> batch = newest_;
         const uint64_t seen = offers_;
         lock.unlock();
+        if (sched_getcpu() == batch->callers_core) leave_this_core();
         batch->work();
         linger(seen);
         lock.lock();

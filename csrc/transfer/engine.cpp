@@ -6,7 +6,10 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include <random>
 #include <system_error>
+
+#include "cpu/cores.h"
 
 namespace pdxfer {
 namespace {
@@ -28,6 +31,16 @@ int checked(int result) {
 void watch(int epoll_fd, int fd, uint64_t tag) {
   epoll_event event{.events = EPOLLIN, .data = {.u64 = tag}};
   checked(epoll_ctl(epoll_fd, EPOLL_CTL_ADD, fd, &event));
+}
+
+// A yield that lasts means that another thread is busy on this core, most likely the peer's engine.
+// That one sees the same, so chance decides which of the two leaves.
+void yield_or_move() {
+  constexpr double kLongYieldSeconds = 20e-6;
+  thread_local std::minstd_rand chance(std::random_device{}());
+  const double before = now();
+  std::this_thread::yield();
+  if (now() - before > kLongYieldSeconds && chance() % 4 == 0) leave_this_core();
 }
 
 void clear(int event_fd) {
@@ -230,13 +243,16 @@ void Engine::close_elsewhere(uint64_t id, std::shared_ptr<Link> link) {
 
 void Engine::rest() {
   Urgency urgency = Urgency::asleep;
+  bool has_socket_threads = false;
   for (auto& [id, slot] : slots_) {
     if (slot.closing) urgency = Urgency::polling;
     if (!slot.broken) urgency = std::max(urgency, slot.link->urgency());
+    if (!slot.broken) has_socket_threads |= slot.link->channel().width() > 1;
   }
   const double idle = now() - last_work_;
   if (urgency >= Urgency::imminent && idle < kSpinSeconds) {
-    std::this_thread::yield();
+    // Threads that share a link's sockets are meant to take turns with this one.
+    has_socket_threads ? std::this_thread::yield() : yield_or_move();
     if (slots_.size() > 1) poll(&kNoWait);
     return;
   }
