@@ -30,6 +30,8 @@ class Channel {
 
   // The mean run length from which it takes a frame's entries from the pool, or puts them there.
   virtual std::optional<int64_t> direct_from() const { return std::nullopt; }
+  // Whether this processor reads a frame again after prefill has gathered it.
+  virtual Reuse slot_reuse() const { return Reuse::soon; }
   // How many frames it can move at the same time.
   virtual int64_t width() const { return 1; }
 
@@ -42,8 +44,8 @@ class Channel {
   // For decode: has whatever is still to come of a frame go to its slot, and not to the pool.
   virtual void revoke(Ticket ticket) = 0;
 
-  // Moves frames on, and returns whether any did. The channel touches their memory in no other
-  // call, except through puts.
+  // Moves frames on, and returns whether any did. The channel touches the pool in no other call,
+  // except through puts. It may read a slot until decode's credit for its frame has come.
   virtual bool move_frames() = 0;
   // The newest ticket up to which every frame and put has left prefill, or has reached decode.
   virtual Ticket moved() const = 0;

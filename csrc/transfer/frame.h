@@ -42,6 +42,9 @@ class Frame {
   uint64_t slot() const { return slot_; }
   uint64_t address() const { return address_; }
   int64_t bytes() const { return bytes_; }
+  bool is_all_in_slot() const {
+    return parts_.size() == 1 && uint64_t(parts_[0].iov_base) == address_;
+  }
   // The memory that its bytes come from or go to, in their order.
   std::span<const iovec> parts() const { return parts_; }
 

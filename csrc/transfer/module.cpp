@@ -113,10 +113,13 @@ void bind_channels(nb::module_& module) {
   module.def(
       "socket_channel",
       [](const std::vector<int>& fds, Handle<SocketThreads>& threads,
-         std::optional<int64_t> direct_from) {
-        return Handle<Channel>{std::make_shared<SocketChannel>(fds, threads.target, direct_from)};
+         std::optional<int64_t> direct_from, std::optional<std::pair<int, uint64_t>> slot_file) {
+        std::optional<SlotFile> file;
+        if (slot_file) file = SlotFile{slot_file->first, slot_file->second};
+        return Handle<Channel>{
+            std::make_shared<SocketChannel>(fds, threads.target, direct_from, file)};
       },
-      "fds"_a, "threads"_a, "direct_from"_a);
+      "fds"_a, "threads"_a, "direct_from"_a.none(), "slot_file"_a.none());
 }
 
 void bind_route(nb::module_& module) {

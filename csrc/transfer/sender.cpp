@@ -134,8 +134,9 @@ bool Sender::start_batches() {
     bytes += batches_.back().bytes;
     frame_bytes += batches_.back().frame.bytes();
     const bool has_half_the_ring = frame_bytes && 2 * count >= ring_.slots;
-    const bool fills_channel = !executor_.is_asynchronous() && count >= channel_->width();
-    if (fills_channel || has_half_the_ring || 2 * bytes > kCopyBatchBytes) break;
+    const bool is_enough =
+        executor_.is_asynchronous() ? has_half_the_ring : count >= channel_->width();
+    if (is_enough || 2 * bytes > kCopyBatchBytes) break;
   }
   if (!count) return false;
   submit(mapped_, Reuse::later);
@@ -297,7 +298,7 @@ void Sender::write(Batch& batch, const Piece& piece, const SourceRows& rows, Ent
 }
 
 Executor::Ticket Sender::gather(int64_t frame_bytes) {
-  if (!remotes_.back().mapped_at) return submit(gathered_, Reuse::soon);
+  if (!remotes_.back().mapped_at) return submit(gathered_, channel_->slot_reuse());
   const double began = now();
   const Executor::Ticket ticket = submit(gathered_, stores_.choice());
   if (frame_bytes >= ring_.slot_bytes / 4) stores_.record((now() - began) / frame_bytes);

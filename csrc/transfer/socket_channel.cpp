@@ -1,7 +1,10 @@
 #include "transfer/socket_channel.h"
 
+#include <fcntl.h>
 #include <limits.h>
+#include <signal.h>
 #include <sys/epoll.h>
+#include <sys/sendfile.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -25,20 +28,30 @@ using Length = uint32_t;
   throw std::system_error(error, std::generic_category(), std::string("Cannot ") + doing);
 }
 
+// sendfile() has no MSG_NOSIGNAL, and a program may have asked to be ended by the signal.
+int block_sigpipe() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGPIPE);
+  return pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+}
+
 bool would_wait(ssize_t result) { return result < 0 && errno == EAGAIN; }
 
 }  // namespace
 
 SocketChannel::SocketChannel(const std::vector<int>& fds, std::shared_ptr<SocketThreads> threads,
-                             std::optional<int64_t> direct_from)
+                             std::optional<int64_t> direct_from, std::optional<SlotFile> slot_file)
     : sockets_(fds.begin(), fds.end()),
       threads_(std::move(threads)),
       width_(std::max<int64_t>(std::min(threads_->count, std::ssize(fds) - 1), 1)),
       direct_from_(fds.size() > 1 ? direct_from : std::nullopt),
+      slot_file_(slot_file),
       epoll_fd_(epoll_create1(EPOLL_CLOEXEC)) {
   for (Socket& socket : sockets_) {
     epoll_event event{.events = EPOLLIN | EPOLLET, .data = {.ptr = &socket}};
-    if (epoll_fd_ < 0 || epoll_ctl(epoll_fd_, EPOLL_CTL_ADD, socket.fd, &event) < 0) {
+    if (epoll_fd_ < 0 || fcntl(socket.fd, F_SETFL, O_NONBLOCK) < 0 ||
+        epoll_ctl(epoll_fd_, EPOLL_CTL_ADD, socket.fd, &event) < 0) {
       const int error = errno;
       close();
       fail(error, "watch a socket");
@@ -182,10 +195,35 @@ std::vector<SocketChannel::Passage*> SocketChannel::next_passages() {
 
 // Makes one system call for what is left of a frame. It runs on any thread, so it does not throw.
 void SocketChannel::move(Passage& passage) {
+  Socket& socket = socket_of(passage);
+  const ssize_t count = slot_file_ && passage.frame.is_all_in_slot()
+                            ? send_slot(socket.fd, passage)
+                            : copy_parts(socket.fd, passage);
+  if (count > 0) {
+    passage.bytes_left -= count;
+  } else if (!would_wait(count)) {
+    passage.error = count ? errno : kEnded;
+  } else if (passage.is_outgoing) {
+    set_writable(socket, false);
+  } else {
+    socket.readable = false;
+  }
+}
+
+// The kernel copies nothing here, and reads the pages when it comes to them. That is safe for a
+// slot, which is not written again until decode has had all of it. It would not be for a block of
+// the pool, which an abort may free at any moment.
+ssize_t SocketChannel::send_slot(int fd, const Passage& passage) const {
+  [[maybe_unused]] thread_local const int blocked = block_sigpipe();
+  off_t offset = passage.frame.address() - slot_file_->address + passage.bytes_moved();
+  return sendfile(fd, slot_file_->fd, &offset, passage.bytes_left);
+}
+
+ssize_t SocketChannel::copy_parts(int fd, const Passage& passage) {
   std::array<iovec, IOV_MAX> parts;
   msghdr message{};
   message.msg_iov = parts.data();
-  size_t skipped = passage.frame.bytes() - passage.bytes_left;
+  size_t skipped = passage.bytes_moved();
   for (const iovec& part : passage.frame.parts()) {
     if (skipped >= part.iov_len) {
       skipped -= part.iov_len;
@@ -196,19 +234,8 @@ void SocketChannel::move(Passage& passage) {
     skipped = 0;
     if (++message.msg_iovlen == parts.size()) break;
   }
-  Socket& socket = socket_of(passage);
-  const ssize_t count = passage.is_outgoing
-                            ? sendmsg(socket.fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL)
-                            : recvmsg(socket.fd, &message, MSG_DONTWAIT);
-  if (count > 0) {
-    passage.bytes_left -= count;
-  } else if (!would_wait(count)) {
-    passage.error = count ? errno : kEnded;
-  } else if (passage.is_outgoing) {
-    set_writable(socket, false);
-  } else {
-    socket.readable = false;
-  }
+  return passage.is_outgoing ? sendmsg(fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL)
+                             : recvmsg(fd, &message, MSG_DONTWAIT);
 }
 
 }  // namespace pdxfer

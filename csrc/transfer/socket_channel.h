@@ -6,6 +6,8 @@
 // the frame. Where prefill has mapped decode's ring, there is only the first socket.
 #pragma once
 
+#include <sys/types.h>
+
 #include <memory>
 
 #include "cpu/copy_threads.h"
@@ -22,11 +24,18 @@ struct SocketThreads {
   CopyThreads helpers;
 };
 
+// Prefill's slots, where they are the mapping of a file. Its owner keeps the descriptor open.
+struct SlotFile {
+  int fd;
+  uint64_t address;
+};
+
 class SocketChannel final : public Channel {
  public:
   // Takes over the descriptors. Without `direct_from`, every frame passes through its slot.
   SocketChannel(const std::vector<int>& fds, std::shared_ptr<SocketThreads> threads,
-                std::optional<int64_t> direct_from);
+                std::optional<int64_t> direct_from,
+                std::optional<SlotFile> slot_file = std::nullopt);
   SocketChannel(const SocketChannel&) = delete;
   ~SocketChannel() override { close(); }
 
@@ -39,6 +48,7 @@ class SocketChannel final : public Channel {
   std::deque<std::string>& inbox() override { return inbox_; }
 
   std::optional<int64_t> direct_from() const override { return direct_from_; }
+  Reuse slot_reuse() const override { return slot_file_ ? Reuse::later : Reuse::soon; }
   int64_t width() const override { return width_; }
 
   void put(const Run& run, size_t src_region, size_t dst_region) override;
@@ -55,11 +65,14 @@ class SocketChannel final : public Channel {
     bool readable = true, writable = true;
   };
 
+  // A frame on its way.
   struct Passage {
     Frame frame;
     bool is_outgoing;
     int64_t bytes_left;
     int error = 0;
+
+    int64_t bytes_moved() const { return frame.bytes() - bytes_left; }
   };
 
   void poll_sockets();
@@ -70,11 +83,14 @@ class SocketChannel final : public Channel {
   Socket& socket_of(const Passage& passage);
   std::vector<Passage*> next_passages();
   void move(Passage& passage);
+  ssize_t send_slot(int fd, const Passage& passage) const;
+  static ssize_t copy_parts(int fd, const Passage& passage);
 
   std::vector<Socket> sockets_;
   std::shared_ptr<SocketThreads> threads_;
   const int64_t width_;
   const std::optional<int64_t> direct_from_;
+  const std::optional<SlotFile> slot_file_;
   int epoll_fd_ = -1;
   std::string unparsed_, unsent_;
   std::deque<std::string> inbox_;

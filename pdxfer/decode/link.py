@@ -83,6 +83,7 @@ class ReceiveLink:
                 may_be_large=_gains_from_large_slots(
                     contexts, negotiated, self.local_socket, unmappable
                 ),
+                over_tcp=end.is_tcp_socket,
                 gpudirect=None if end.no_puts else end.context,
             )
             token = self._hand_over(self.local_socket) if self.local_socket else None

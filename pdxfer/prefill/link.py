@@ -88,6 +88,7 @@ class SendLink:
                 ring,
                 buffers,
                 is_mapped=bool(mapped_ring),
+                over_tcp=end.is_tcp_socket,
                 gpudirect=None if end.no_puts else end.context,
             )
             scratch = links.rings.scratch(buffers) if negotiated.checksums else None

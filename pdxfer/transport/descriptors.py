@@ -7,7 +7,7 @@ import psutil
 from pdxfer.errors import Overloaded
 
 # A connected peer keeps at most this many.
-_OF_A_PEER = 8
+_OF_A_PEER = 9
 # A role and its first UCX context take 20. The rest are for the caller's own threads, which may
 # open files at any moment.
 _RESERVE = 40

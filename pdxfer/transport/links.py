@@ -118,7 +118,7 @@ class Links:
             end.sockets = sockets
             hand_to_engine()
 
-        if isinstance(end, SocketEnd) and end.medium == "tcp":
+        if end.is_tcp_socket:
             self.tcp.connect(peer, take_sockets)
         else:
             hand_to_engine()

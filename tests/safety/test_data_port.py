@@ -22,7 +22,7 @@ from pdxfer.transport.wire.features import FEATURES
 from safety.forwarder import HOST, Forwarder
 
 # K and V go between the pools and the sockets directly, and the scales through the ring.
-SPEC = pdxfer.KVSpec("m", layers=4, kv_heads=4, head_dim=1024, dtype="uint8", scales=True)
+SPEC = pdxfer.KVSpec("m", layers=4, kv_heads=4, head_dim=2048, dtype="uint8", scales=True)
 SRC_IDS, DST_IDS, TOKENS = [5, 1, 6, 3, 8, 0], [2, 7, 0, 4, 9, 6], 90
 KEY = "the-key-of-this-fleet"
 

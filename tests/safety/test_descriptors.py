@@ -60,7 +60,7 @@ def test_a_role_that_dials_refuses_one_peer_and_goes_on(cluster):
             prefill.connect(new.address())
         cluster.check_usable(prefill, old)
         prefill.give_back()
-    prefill.leave_only(56)
+    prefill.leave_only(58)
     cluster.check_usable(prefill, new)
 
 
@@ -96,9 +96,9 @@ def test_a_role_is_not_made_without_room():
             prefill.start_role()
 
 
-def test_a_peer_keeps_at_most_eight_descriptors(cluster):
+def test_a_peer_keeps_at_most_nine_descriptors(cluster):
     prefill, first, second = cluster.prefill(), cluster.decode(), cluster.decode()
     cluster.check_usable(prefill, first)
     before = prefill.usage()[2]
     cluster.check_usable(prefill, second)
-    assert 0 < prefill.usage()[2] - before <= 8
+    assert 0 < prefill.usage()[2] - before <= 9

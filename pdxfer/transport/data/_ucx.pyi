@@ -50,8 +50,13 @@ def ucx_channel(
 class SocketThreads:
     def __init__(self, count: int, /) -> None: ...
 
-def socket_channel(fds: Sequence[int], threads: SocketThreads, direct_from: int | None) -> Channel:
-    """Takes over the descriptors, also if it fails."""
+def socket_channel(
+    fds: Sequence[int],
+    threads: SocketThreads,
+    direct_from: int | None,
+    slot_file: tuple[int, int] | None,
+) -> Channel:
+    """Takes over the descriptors, also if it fails. `slot_file` is the memfd and the address of prefill's slots."""
 
 class Lane(enum.Enum):
     mapped = 0

@@ -20,21 +20,22 @@ from pdxfer.transport.peer import Negotiated
 from pdxfer.transport.wire.messages import RemoteRegion, seal
 from pdxfer.unavailable import Unavailable
 
-# From this mean run length the kernel copies between the pool and the socket. It does not fetch the
-# next run ahead, as the executor does, so shorter runs are better off passing through the ring.
-_DIRECT_FROM_BYTES = 8 << 10
+# From these mean run lengths the kernel copies between the pool and the socket. It does not fetch
+# the next run ahead, as the executor does, so shorter runs are better off passing through the ring.
+# That saves prefill the kernel's copy, whereas for decode it is one copy more.
+_SENT_DIRECTLY_FROM_BYTES = 16 << 10
+_RECEIVED_DIRECTLY_FROM_BYTES = 2 << 10
 _MOST_SOCKET_THREADS = 4
 
 
 def socket_threads() -> _ucx.SocketThreads:
-    """They start when first needed. Half the cores are left for the kernel's share of TCP."""
-    cores = len(os.sched_getaffinity(0))
-    return _ucx.SocketThreads(min(max(cores // 2, 1), _MOST_SOCKET_THREADS))
+    """They start when a link first has several frames to move."""
+    return _ucx.SocketThreads(min(len(os.sched_getaffinity(0)), _MOST_SOCKET_THREADS))
 
 
 @dataclass(frozen=True)
 class Targets:
-    """What prefill's puts go from and to."""
+    """Where prefill gathers its frames, and decode's memory, which its puts go to."""
 
     staging: HostBuffer | GpuBuffer
     regions: Sequence[RemoteRegion]
@@ -56,6 +57,7 @@ class SocketEnd:
         self.sockets: list[socket.socket] = []
         """The one for messages, and then those for frames. They are set before `channel()`."""
         self.no_puts: Unavailable | None = ONLY_OVER_RDMA
+        self.is_tcp_socket = medium == "tcp"
 
     def reach(self, worker: bytes | None) -> "SocketEnd":
         return self
@@ -76,8 +78,11 @@ class SocketEnd:
 
     def channel(self, threads: _ucx.SocketThreads, targets: Targets | None = None) -> _ucx.Channel:
         fds = [connection.detach() for connection in self.sockets]
-        direct_from = None if self._contexts.copier.on_gpu else _DIRECT_FROM_BYTES
-        return _ucx.socket_channel(fds, threads, direct_from)
+        run_bytes = _SENT_DIRECTLY_FROM_BYTES if targets else _RECEIVED_DIRECTLY_FROM_BYTES
+        direct_from = None if self._contexts.copier.on_gpu else run_bytes
+        slots = targets.staging.region if targets else None
+        slot_file = (slots.fd, slots.address) if slots and slots.fd is not None else None
+        return _ucx.socket_channel(fds, threads, direct_from, slot_file)
 
     def close(self) -> None:
         for connection in self.sockets:
@@ -88,6 +93,7 @@ class UcxEnd:
     """`fallback` is the end to use instead if the two ranks' cards cannot reach each other."""
 
     path: ChosenPath
+    is_tcp_socket = False
 
     def __init__(
         self, context: Context, connection: _ucx.Connection, fallback: SocketEnd | None = None

@@ -27,10 +27,12 @@ class RingShape:
 
 # Between two CPUs, a frame should still be in a cache when it is read.
 SMALL_RING = RingShape(slots=8, slot_bytes=512 << 10)
+# Over TCP, a frame should outlast the waking of the thread that sends or receives it.
+TCP_RING = RingShape(slots=4, slot_bytes=2 << 20)
 # A GPU pays for each launch, and this slot lasts 170 microseconds at 400 Gb/s. Of the four, one is
 # gathered, one travels, one is scattered, and the credit for one is on its way back.
 LARGE_RING = RingShape(slots=4, slot_bytes=8 << 20)
-# What one role spends on large rings, on its GPU and pinned together. Later peers get small ones.
+# What one role spends on rings that are not small, on its GPU and pinned together. Later peers get small ones.
 LARGE_RINGS_BYTES = 256 << 20
 
 
@@ -54,6 +56,7 @@ class HostBuffer:
     def _close(self) -> None:
         self._registration = None
         self._pin.close()
+        self.close_fd()
 
 
 class GpuBuffer:
@@ -113,7 +116,7 @@ class Rings:
         return HostBuffer(self._copier, SMALL_RING.slot_bytes, held)
 
     def for_receiving(
-        self, held: ExitStack, may_be_large: bool, gpudirect: Context | None
+        self, held: ExitStack, may_be_large: bool, over_tcp: bool, gpudirect: Context | None
     ) -> tuple[Ring[HostBuffer], Ring[GpuBuffer] | None]:
         """There is always a ring on the host, since the link may yet turn out not to be RDMA."""
         shape, gpu_ring = SMALL_RING, None
@@ -122,10 +125,17 @@ class Rings:
                 gpu_ring = Ring(self._large, on_gpu)
             else:
                 shape = self._large
+        elif over_tcp and self._reserve(TCP_RING.size, held):
+            shape = TCP_RING
         return Ring(shape, HostBuffer(self._copier, shape.size, held, shared=True)), gpu_ring
 
     def for_sending(
-        self, ring: RingShape, held: ExitStack, is_mapped: bool, gpudirect: Context | None
+        self,
+        ring: RingShape,
+        held: ExitStack,
+        is_mapped: bool,
+        over_tcp: bool,
+        gpudirect: Context | None,
     ) -> tuple[HostBuffer | GpuBuffer, int]:
         """Where frames are gathered for decode's ring, and the most bytes that one may have."""
         if is_mapped:  # They are gathered in the ring itself, so this is never written.
@@ -134,7 +144,9 @@ class Rings:
         if ring.slot_bytes > SMALL_RING.slot_bytes and not self._reserve(ring.size, held):
             frames = RingShape(ring.slots, SMALL_RING.slot_bytes)
         on_gpu = self._on_gpu(gpudirect, frames.size, held)
-        return on_gpu or HostBuffer(self._copier, frames.size, held), frames.slot_bytes
+        # A socket can send from a memfd without copying it.
+        staging = on_gpu or HostBuffer(self._copier, frames.size, held, shared=over_tcp)
+        return staging, frames.slot_bytes
 
     def _on_gpu(self, gpudirect: Context | None, size: int, held: ExitStack) -> GpuBuffer | None:
         if gpudirect and self._copier.on_gpu:

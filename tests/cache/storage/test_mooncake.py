@@ -36,6 +36,7 @@ from cache_support import (
     token_views,
 )
 from hybrid_cache import check_round_trip
+from ports import free_port
 
 import pdxfer
 from pdxfer import Shard
@@ -49,11 +50,6 @@ ISOLATED = "PDXFER_TEST_NAMESPACE" in os.environ
 pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("mooncake"), reason="the extra 'mooncake' is not installed"
 )
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def answers(port):
