@@ -36,6 +36,13 @@ int block_sigpipe() {
   return pthread_sigmask(SIG_BLOCK, &signals, nullptr);
 }
 
+int pending_error(int fd) {
+  int error = 0;
+  socklen_t size = sizeof error;
+  getsockopt(fd, SOL_SOCKET, SO_ERROR, &error, &size);
+  return error ? error : kEnded;
+}
+
 bool would_wait(ssize_t result) { return result < 0 && errno == EAGAIN; }
 
 }  // namespace
@@ -85,7 +92,9 @@ void SocketChannel::poll_sockets() {
   const int count = epoll_wait(epoll_fd_, events.data(), events.size(), 0);
   for (const epoll_event& event : std::span(events.data(), std::max(count, 0))) {
     Socket& socket = *static_cast<Socket*>(event.data.ptr);
-    // After an error or a hang-up, the next call on the socket tells the cause.
+    // No call may be due on a socket whose last frame is stuck in the kernel.
+    if (event.events & EPOLLERR) fail(pending_error(socket.fd), "keep a connection");
+    // After a hang-up, the next call on the socket tells of it.
     socket.readable |= bool(event.events & ~EPOLLOUT);
     if (!socket.writable && event.events & ~EPOLLIN) set_writable(socket, true);
   }
@@ -201,6 +210,8 @@ void SocketChannel::move(Passage& passage) {
                             : copy_parts(socket.fd, passage);
   if (count > 0) {
     passage.bytes_left -= count;
+  } else if (count < 0 && errno == EINTR) {
+    return;  // A signal interrupts sendfile() even though it does not wait.
   } else if (!would_wait(count)) {
     passage.error = count ? errno : kEnded;
   } else if (passage.is_outgoing) {

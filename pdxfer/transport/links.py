@@ -37,9 +37,7 @@ class Links:
         self.contexts = UcxContexts(pool, options.devices)
         self.rings = Rings(self.contexts.copier)
         self.probes = Probes(self.contexts.copier)
-        self.tcp = TcpConnector(
-            reactor, options.data_ports, options.timeout, partial(_drop_soon, reactor)
-        )
+        self.tcp = TcpConnector(reactor, options, partial(_drop_soon, reactor))
         self.socket_threads = socket_threads()
         self.engine = _ucx.Engine()
         # Mapping or pinning a large pool takes seconds, and so does undoing it. No peer must wait.
@@ -55,9 +53,9 @@ class Links:
         cause = "it runs an older release" if negotiated.lane != "put" else "the lane is 'put'"
         if not self._options.unchecked_ports:
             raise Unsupported(
-                f"A link to {peer} would open UCX's TCP port, because {cause}, and the other side "
-                "has unchecked_ports=False. Upgrade it and leave its lane at 'auto', or use "
-                "transport='rdma'."
+                f"A link to {peer} would open UCX's TCP port, because {cause}, and "
+                "unchecked_ports=False forbids that. Upgrade that peer and leave its lane at "
+                "'auto', or use transport='rdma'."
             )
         log.log(
             logging.INFO if self._options.lane == "put" else logging.WARNING,

@@ -68,6 +68,9 @@ class Rank(logging.Handler):
     def free_blocks(self):
         return self.pool.free_blocks
 
+    def set_variable(self, name, value):
+        os.environ[name] = value
+
     def hold_the_gil(self, seconds):
         ctypes.PyDLL(None).sleep(seconds)
 

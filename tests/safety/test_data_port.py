@@ -16,7 +16,7 @@ import pdxfer
 from pdxfer import blocking
 from pdxfer.transport import links, peers
 from pdxfer.transport.control.addresses import Address
-from pdxfer.transport.data import _ucx
+from pdxfer.transport.data import _ucx, ends
 from pdxfer.transport.data.tcp import connector, dialler, greeting, listener
 from pdxfer.transport.wire.features import FEATURES
 from safety.forwarder import HOST, Forwarder
@@ -115,12 +115,13 @@ def test_both_ports_may_be_published_under_other_numbers(listens):
             assert sum(map(len, carried)) >= prefill.stats()["bytes"]["done"]["packed"] > 0
 
 
-def test_the_listeners_own_address_serves_where_only_the_control_port_is_forwarded():
+def test_the_listeners_own_address_serves_where_only_the_control_port_is_forwarded(caplog):
     with (
         new_decode(data_ports=f"{free_port()}:{free_port()}") as decode,
         new_prefill() as prefill,
     ):
         transfer(prefill, decode)
+    assert "so KV goes straight to" in caplog.text
 
 
 def test_a_firewall_that_was_opened_for_ucx_has_the_data_port(monkeypatch):
@@ -174,6 +175,17 @@ def test_an_impostor_at_the_data_port_gets_no_byte_and_no_secret(monkeypatch):
         thread.join()
     assert list(map(len, heard)) == [greeting.GREETING_BYTES, 0]
     assert secrets[0] not in heard[0]
+
+
+def test_a_data_port_that_accepts_and_says_nothing_is_named(monkeypatch):
+    with (
+        socket.create_server((HOST, 0)) as mute,
+        new_decode() as decode,
+        new_prefill(timeout=1) as prefill,
+    ):
+        monkeypatch.setattr(connector, "_addresses", lambda *_: [Address(*mute.getsockname())])
+        with pytest.raises(pdxfer.TransportError, match=r"data port .*does not answer"):
+            blocking(prefill.connect(decode.address, DEADLINE))
 
 
 def test_a_greeting_that_was_overheard_admits_nobody(caplog):
@@ -301,11 +313,14 @@ def test_a_grant_that_is_revoked_in_mid_frame_takes_no_further_byte():
 
 
 @pytest.mark.parametrize("checksums", [False, True])
-def test_several_threads_serve_the_connections(monkeypatch, checksums):
-    """They would not start by themselves on a machine with few cores."""
+@pytest.mark.parametrize(("sent_from", "received_from"), [(1, 1), (1, 1 << 40), (1 << 40, 1)])
+def test_each_end_may_bypass_its_ring_or_not(monkeypatch, checksums, sent_from, received_from):
+    """It has more threads than a machine with few cores would start."""
+    monkeypatch.setattr(ends, "_SENT_DIRECTLY_FROM_BYTES", sent_from)
+    monkeypatch.setattr(ends, "_RECEIVED_DIRECTLY_FROM_BYTES", received_from)
     monkeypatch.setattr(links, "socket_threads", lambda: _ucx.SocketThreads(4))
     with new_decode() as decode, new_prefill(checksums=checksums) as prefill:
-        for name in "abcdefgh":
+        for name in "abc":
             for tensor in tensors(prefill):
                 tensor.random_(1, 256)
             transfer(prefill, decode, name=name)

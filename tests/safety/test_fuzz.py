@@ -127,7 +127,7 @@ def test_a_damaged_notice_is_refused_or_stays_within_its_grant():
 def test_a_damaged_greeting_is_never_admitted():
     """The data port is real, and this thread takes the turns of its reactor."""
     chance, reactor = random.Random(SEED), Reactor("test")
-    listener = DataListener(reactor, "127.0.0.1", DataPorts(range(1)))
+    listener = DataListener(reactor, "127.0.0.1", DataPorts(range(1)), DEADLINE)
     invited = listener.invite(on_complete=pytest.fail)
 
     def answer_to(said):

@@ -48,6 +48,28 @@ def test_ucx_listens_only_on_the_interface_in_use_and_only_for_puts(cluster, lis
     assert decode.listening_on() == sorted([listen, DECODE_IP if puts else listen])
 
 
+def test_ucx_net_devices_moves_the_data_to_another_interface(cluster):
+    hosts = Hosts(cluster)
+    for host in (hosts.prefill, hosts.decode):
+        host.set_variable("UCX_NET_DEVICES", "office")
+    hosts.start_roles(cluster.options, {})
+    cluster.check_usable(hosts.prefill, hosts.decode)
+    assert hosts.decode.listening_on() == [DECODE_IP, "198.51.100.2"]
+
+
+@pytest.mark.parametrize("cluster", ["packed"], indirect=True)
+def test_a_data_port_that_falls_silent_loses_its_peer_although_the_control_port_answers(cluster):
+    """As when NAT forgets the connections. The next request connects again."""
+    hosts = Hosts(cluster)
+    prefill, decode = hosts.prefill, hosts.decode
+    address = hosts.start_roles(cluster.options | HASTY, HASTY | {"data_ports": 9900})
+    cluster.check_usable(prefill, decode)
+    decode.run("ip rule add ipproto tcp sport 9900 blackhole")
+    eventually(lambda: not prefill.is_connected(address), "prefill notices")
+    decode.run("ip rule delete ipproto tcp sport 9900 blackhole")
+    cluster.check_usable(prefill, decode)
+
+
 def test_a_short_partition_loses_nothing(cluster):
     hosts = Hosts(cluster, LARGE_POOL)
     part_in_mid_request(hosts, hosts.start_roles(cluster.options | PATIENT, PATIENT))

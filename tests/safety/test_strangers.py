@@ -1,7 +1,6 @@
 """Keys, callers without them, and peers that were let in and then talk nonsense."""
 
 import ipaddress
-import os
 import resource
 
 import numpy as np
@@ -67,11 +66,6 @@ def send_until_hung_up_on(dial, address, frame, **options):
     return bool(socket.poll(100))
 
 
-class WithEnvironment(PrefillRank):
-    def set_variable(self, name, value):
-        os.environ[name] = value
-
-
 def test_everything_listens_on_loopback_by_default(cluster):
     prefill, decode = cluster.prefill(), cluster.decode()
     cluster.check_usable(prefill, decode)
@@ -101,7 +95,7 @@ def test_only_peers_with_the_key_are_served(cluster, tmp_path):
     cluster.prefill(key=KEY).send("r", SMALL, decode.address())
     decode.receive("r")
 
-    prefill = cluster.spawn(WithEnvironment)
+    prefill = cluster.spawn(PrefillRank)
     prefill.set_variable("PDXFER_KEY", KEY)
     prefill.start_role(**cluster.options)
     cluster.check_usable(prefill, decode)

@@ -56,7 +56,10 @@ def socket_channel(
     direct_from: int | None,
     slot_file: tuple[int, int] | None,
 ) -> Channel:
-    """Takes over the descriptors, also if it fails. `slot_file` is the memfd and the address of prefill's slots."""
+    """Takes over the descriptors, also if it fails.
+
+    `slot_file` is the memfd and the address of prefill's slots.
+    """
 
 class Lane(enum.Enum):
     mapped = 0

@@ -32,7 +32,8 @@ TCP_RING = RingShape(slots=4, slot_bytes=2 << 20)
 # A GPU pays for each launch, and this slot lasts 170 microseconds at 400 Gb/s. Of the four, one is
 # gathered, one travels, one is scattered, and the credit for one is on its way back.
 LARGE_RING = RingShape(slots=4, slot_bytes=8 << 20)
-# What one role spends on rings that are not small, on its GPU and pinned together. Later peers get small ones.
+# What one role spends on the two larger kinds, on its GPU and its host together. Later peers get
+# small rings.
 LARGE_RINGS_BYTES = 256 << 20
 
 

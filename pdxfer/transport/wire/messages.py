@@ -183,8 +183,8 @@ class Invitation(Message):
     """From the side that listens: dial my data port, and prove that you know this secret."""
 
     secret: Annotated[bytes, Field(min_length=32, max_length=32, repr=False)]
-    port: Port
-    """As it is published at the host that the peer has dialled."""
+    port: Port | None
+    """As it is published at the host that the peer has dialled, or None if it is not there."""
     own_host: Annotated[str, Field(max_length=64), AfterValidator(_check_ip)]
     own_port: Port
 

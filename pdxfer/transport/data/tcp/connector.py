@@ -9,9 +9,10 @@ from typing import Any
 from pdxfer.errors import Overloaded, PdxferError, ProtocolError
 from pdxfer.transport.control.addresses import Address, interface_for, ip_of
 from pdxfer.transport.control.reactor import Reactor
-from pdxfer.transport.data.tcp.dialler import dial
+from pdxfer.transport.data.tcp.dialler import DataDialler
 from pdxfer.transport.data.tcp.listener import DataListener, Invited
-from pdxfer.transport.data.tcp.ports import DataPorts
+from pdxfer.transport.data.tcp.ports import DataPorts, host_of_ucx_devices
+from pdxfer.transport.options import Options
 from pdxfer.transport.peer import Peer
 from pdxfer.transport.wire.messages import Invitation
 
@@ -27,13 +28,14 @@ class TcpConnector:
     def __init__(
         self,
         reactor: Reactor,
-        ports: DataPorts | None,
-        timeout: float,
+        options: Options,
         drop: Callable[[AnyPeer, Exception], None],
     ) -> None:
-        self._reactor, self._named_ports, self._timeout, self._drop = reactor, ports, timeout, drop
-        self._ports = ports or DataPorts.default()
+        self._reactor, self._options, self._drop = reactor, options, drop
+        self._ports = options.data_ports or DataPorts.default()
         self._host = ""
+        self._other_host: str | None = None
+        """Where the data port is, if not beside the control port."""
         self._listener: DataListener | None = None
         self._invited: dict[AnyPeer, Invited] = {}
         self._awaiting_invitation: dict[AnyPeer, OnConnected] = {}
@@ -42,8 +44,10 @@ class TcpConnector:
         """Ports that the operator named are taken now, so that a clash shows at the start. Any
         other is opened only once a peer needs it."""
         self._host = host
-        if self._named_ports:
+        if self._options.data_ports:
             self._open_listener()
+        else:
+            self._other_host = host_of_ucx_devices(host)
 
     def connect(self, peer: AnyPeer, then: OnConnected) -> None:
         """Both sides call this. `then` takes over the connections, unless the peer is dropped."""
@@ -55,8 +59,8 @@ class TcpConnector:
         self._invited[peer] = invited
         invitation = Invitation(
             secret=invited.secret,
-            port=listener.port + self._ports.published_offset,
-            own_host=interface_for(peer.local_host, peer.connection.peer_host),
+            port=None if self._other_host else listener.port + self._ports.published_offset,
+            own_host=self._other_host or interface_for(peer.local_host, peer.connection.peer_host),
             own_port=listener.port,
         )
         peer.send(invitation)
@@ -66,10 +70,16 @@ class TcpConnector:
         if not then:
             raise ProtocolError(f"{peer} sent an invitation that this side does not wait for.")
         addresses = _addresses(peer.connection.peer_host, invitation)
+        dialler = DataDialler(
+            secret=invitation.secret,
+            timeout=self._options.timeout,
+            peer_timeout=self._options.peer_timeout,
+            is_wanted=lambda: not peer.error,
+        )
 
         def work() -> None:
             try:
-                made = dial(addresses, invitation.secret, self._timeout, lambda: not peer.error)
+                made = dialler.dial(addresses)
             except PdxferError as error:
                 return self._drop(peer, error)
             with self._reactor.lock:
@@ -93,7 +103,12 @@ class TcpConnector:
 
     def _open_listener(self) -> DataListener:
         if not self._listener:
-            self._listener = DataListener(self._reactor, self._host, self._ports)
+            self._listener = DataListener(
+                self._reactor,
+                self._other_host or self._host,
+                self._ports,
+                self._options.peer_timeout,
+            )
             log.info("Data connections are taken on port %d.", self._listener.port)
         return self._listener
 
@@ -113,8 +128,10 @@ class TcpConnector:
 def _addresses(dialled_host: str, invitation: Invitation) -> list[Address]:
     """The host that answered the control connection comes first, which works through NAT. The
     peer's own address is for where only the control port is forwarded, as by a load balancer."""
-    dialled = Address(dialled_host, invitation.port)
     own = Address(invitation.own_host, invitation.own_port)
+    if invitation.port is None:
+        return [own]
+    dialled = Address(dialled_host, invitation.port)
     # Another host's loopback address would lead to this one.
     leads_astray = ip_of(own.host).is_loopback and not ip_of(dialled_host).is_loopback
     return [dialled] if own == dialled or leads_astray else [dialled, own]

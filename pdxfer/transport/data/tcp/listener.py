@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from pdxfer.errors import AddressUnavailable
-from pdxfer.transport.control.addresses import ip_of
 from pdxfer.transport.control.reactor import Reactor
 from pdxfer.transport.data.tcp import greeting
 from pdxfer.transport.data.tcp.ports import DataPorts
@@ -25,7 +24,7 @@ log = logging.getLogger(__name__)
 # The kernel keeps a new connection to itself for this long, unless it speaks. So a peer's greeting
 # has nearly always come when its connection is accepted, and a crowd cannot push it out.
 _DEFER_SECONDS = 1
-GREETING_SECONDS = 1.0
+_GREETING_SECONDS = 1.0
 MOST_CALLERS = 16
 # After this many the role's other work has its turn.
 _ACCEPTS_IN_A_TURN = 32
@@ -57,8 +56,9 @@ class _Caller:
 class DataListener:
     """Everything here runs under the role's lock, and nothing waits."""
 
-    def __init__(self, reactor: Reactor, host: str, ports: DataPorts) -> None:
+    def __init__(self, reactor: Reactor, host: str, ports: DataPorts, peer_timeout: float) -> None:
         self._reactor, self._socket = reactor, _listen(host, ports)
+        tune(self._socket, peer_timeout)
         self.port: int = self._socket.getsockname()[1]
         self._expected: dict[bytes, tuple[Invited, int]] = {}
         """Each connection that may still come, and its number, by the name in its greeting."""
@@ -99,7 +99,7 @@ class DataListener:
                 return
             connection.setblocking(False)
             self._reactor.watch(connection.fileno(), partial(self._read, connection))
-            self._callers[connection] = _Caller(host, time.monotonic() + GREETING_SECONDS)
+            self._callers[connection] = _Caller(host, time.monotonic() + _GREETING_SECONDS)
             self._read(connection)
             if len(self._callers) > MOST_CALLERS:
                 self._make_room()
@@ -172,7 +172,7 @@ def _listen(host: str, ports: DataPorts) -> socket.socket:
                 (address, port, *scope),
                 family=family,
                 backlog=socket.SOMAXCONN,
-                dualstack_ipv6=family == socket.AF_INET6 and ip_of(host).is_unspecified,
+                dualstack_ipv6=family == socket.AF_INET6,
             )
         except OSError as error:
             if error.errno == errno.EADDRINUSE and port != ports.local[-1]:
@@ -182,7 +182,6 @@ def _listen(host: str, ports: DataPorts) -> socket.socket:
                 "Give data_ports a free port for each rank on this host."
             ) from None
         break
-    tune(listening)
     listening.setblocking(False)
     listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, _DEFER_SECONDS)
     return listening

@@ -1,10 +1,14 @@
-"""The ports on which a role may take data connections, as the operator names them."""
+"""Where a role may take data connections, as the operator names it."""
 
 import os
 import re
+import socket
 from dataclasses import dataclass
 
+import psutil
+
 from pdxfer.errors import InvalidArgument
+from pdxfer.transport.control.addresses import ip_of
 
 _RANGE = re.compile(r"([0-9]{1,5})(?:-([0-9]{1,5}))?")
 _UCX_RANGE = "UCX_TCP_PORT_RANGE"
@@ -38,6 +42,25 @@ class DataPorts:
     def __str__(self) -> str:
         first, last = self.local[0], self.local[-1]
         return f"port {first}" if first == last else f"any port from {first} to {last}"
+
+
+def host_of_ucx_devices(control_host: str) -> str | None:
+    """The address to which UCX_NET_DEVICES moves the data, as it did when UCX carried it.
+
+    That is of the first interface which it names, unless it also names the control connection's.
+    """
+    control, interfaces = ip_of(control_host), psutil.net_if_addrs()
+    entries = [
+        entry
+        for name in os.environ.get("UCX_NET_DEVICES", "").split(",")
+        for entry in interfaces.get(name.strip(), ())
+        if entry.family in (socket.AF_INET, socket.AF_INET6)
+    ]
+    named = [ip_of(entry.address) for entry in entries]
+    if control.is_loopback or control in named:
+        return None
+    usable = (ip for ip in named if not ip.is_loopback and not ip.is_link_local)
+    return next(map(str, usable), None)
 
 
 def _range(text: str) -> range:
