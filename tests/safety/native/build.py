@@ -82,7 +82,7 @@ def environment(sanitizer):
         # UCX's hook on madvise runs after a thread has left TSan, which also cannot follow OpenMP.
         "UCX_MEM_EVENTS": "no",
         "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": f"{ROOT}/tests:{ROOT}/tests/support",
+        "PYTHONPATH": f"{ROOT}:{ROOT}/tests:{ROOT}/tests/support",
     }
 
 
