@@ -126,7 +126,7 @@ class Rings:
                 gpu_ring = Ring(self._large, on_gpu)
             else:
                 shape = self._large
-        elif over_tcp and self._reserve(TCP_RING.size, held):
+        elif over_tcp and not may_be_large and self._reserve(TCP_RING.size, held):
             shape = TCP_RING
         return Ring(shape, HostBuffer(self._copier, shape.size, held, shared=True)), gpu_ring
 
