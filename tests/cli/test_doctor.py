@@ -89,7 +89,7 @@ def test_rdma_ports_are_read_from_a_made_up_sysfs(tmp_path):
     ("active", "verbs", "opened", "note", "expected"),
     [
         (True, True, True, "", []),
-        (False, True, False, "", ["No RDMA port is active"]),
+        (False, True, False, "", ["No RDMA port is active", "Over TCP"]),
         (True, False, False, "", ["RDMA needs a UCX with verbs"]),
         (True, True, False, "", ["UCX cannot open the RDMA ports"]),
         (True, True, True, "No cross-process copy (denied)", ["For fast puts on one host"]),

@@ -12,6 +12,7 @@ import struct
 import subprocess
 import sys
 import textwrap
+import threading
 import weakref
 from pathlib import Path
 
@@ -257,3 +258,21 @@ def test_a_process_leaves_nothing_behind(ending):
     segments = [line.split() for line in Path("/proc/sysvipc/shm").read_text().splitlines()]
     assert not [segment for segment in segments if segment[4] == str(process.pid)]
     assert not list(Path("/dev/shm").glob("*pdxfer*"))
+
+
+def test_a_prefill_that_reads_late_still_hears_what_decode_said_before_it_closed(monkeypatch):
+    monkeypatch.setattr("pdxfer.transport.control.listener._FAREWELL_SECONDS", 30)
+    with Prefill(KVPool(SPEC, 4)) as prefill, Decode(KVPool(SPEC, 4)) as decode:
+        incoming, out = decode.expect("r", [0], 16), prefill.send("r", [0], 16, decode.address)
+        out.layer(0)
+        pdxfer.blocking(incoming.layer(0))
+        with prefill._reactor.lock:  # Nothing is read meanwhile, as when a thread has the GIL.
+            out.layer(1)
+            out.start_finish()
+            pdxfer.blocking(incoming.done())
+            closing = threading.Thread(target=lambda: pdxfer.blocking(decode.close()))
+            closing.start()
+            closing.join(0.3)
+        closing.join()
+        pdxfer.blocking(out.finish())
+        assert out.error is None

@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import math
 import os
 import time
 
@@ -16,6 +17,7 @@ from pdxfer.transport.control.sockets import LINGER_MS, Reader, Sockets
 log = logging.getLogger(__name__)
 
 _PROBE_SECONDS = 2.0
+_FAREWELL_SECONDS = 0.5
 
 
 class Listener:
@@ -25,6 +27,9 @@ class Listener:
         self._accepted: dict[bytes, _Accepted] = {}
         self._probe_until = 0.0
         self._listening_fd: int | None = None
+        self._monitor: Reader | None = None
+        self._callers = 0
+        """How many TCP connections are open."""
 
     def listen(self, address: Address) -> int:
         """Takes a resolved address, and returns the port."""
@@ -35,8 +40,9 @@ class Listener:
         if key := self._sockets.key:
             self._authenticate_with(key)
             key.secure_listener(socket)
-        events = zmq.EVENT_LISTENING | zmq.EVENT_DISCONNECTED
-        self._readers.append(monitor := self._sockets.monitor(socket, events, self._on_event))
+        events = zmq.EVENT_LISTENING | zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED
+        self._monitor = monitor = self._sockets.monitor(socket, events, self._on_event)
+        self._readers.append(monitor)
         self._reactor.on_tick.append(self._probe)
         try:
             socket.bind(str(address))
@@ -54,10 +60,19 @@ class Listener:
             os.close(self._listening_fd)
 
     def close(self) -> None:
-        self._listening_fd = None
+        self._wait_for_callers()
+        self._listening_fd = self._monitor = None
         while self._readers:
             self._readers.pop(0).close(LINGER_MS)
         del self._handler
+
+    def _wait_for_callers(self) -> None:
+        """When this side hangs up, a dialler's libzmq throws away the frames that it has not read,
+        such as a last Done. So each gets a moment to read its Goodbye, and to hang up first."""
+        deadline = time.monotonic() + _FAREWELL_SECONDS
+        while self._monitor and self._callers > 0 and (left := deadline - time.monotonic()) > 0:
+            self._monitor.socket.poll(math.ceil(left * 1000))
+            self._monitor.read()
 
     def _authenticate_with(self, key: SharedKey) -> None:
         """Answers libzmq's questions (ZAP, RFC 27) about each client."""
@@ -84,6 +99,10 @@ class Listener:
         if event == zmq.EVENT_LISTENING:
             self._listening_fd = fd
             return
+        if event == zmq.EVENT_ACCEPTED:
+            self._callers += 1
+            return
+        self._callers -= 1
         # After this first probe they wait for the tick, or a stranger who keeps hanging up could
         # flood the peers.
         if not self._probe_until:
