@@ -273,7 +273,12 @@ class Protocol(RuleBasedStateMachine):
             self.check()
 
 
-def explore():
+# Hypothesis also draws constants from whichever modules are loaded, so a seed does not fix the
+# examples, and one round may miss a planted bug. The search ends as soon as it is found.
+ROUNDS_FOR_A_BUG = 5
+
+
+def explore(rounds=1):
     quick = settings(
         max_examples=EXAMPLES,
         stateful_step_count=25,
@@ -283,7 +288,8 @@ def explore():
         suppress_health_check=list(HealthCheck),
         phases=[Phase.generate],
     )
-    for number, case in enumerate(itertools.product([*QUEUES[3:], *QUEUES[:3], None], LANES)):
+    cases = list(itertools.product([*QUEUES[3:], *QUEUES[:3], None], LANES))
+    for number, case in enumerate(cases * rounds):
         machine = seed(SEED + number)(lambda case=case: Protocol(*case))
         run_state_machine_as_test(machine, settings=quick)
 
@@ -318,7 +324,7 @@ def test_the_invariants_hold(monkeypatch):
 def test_a_planted_bug_is_caught(monkeypatch, table, state, step, wrong, symptom):
     monkeypatch.setitem(getattr(states, table)[state], step, wrong)
     with pytest.raises(AssertionError, match=symptom):
-        explore()
+        explore(ROUNDS_FOR_A_BUG)
 
 
 @pytest.mark.parametrize(
@@ -338,4 +344,4 @@ def test_a_bug_planted_in_the_quarantine_rule_is_caught(monkeypatch, right, wron
         decode_protocol.DecodeProtocol, "_on_link_closed", planted["_on_link_closed"]
     )
     with pytest.raises(AssertionError, match=symptom):
-        explore()
+        explore(ROUNDS_FOR_A_BUG)
