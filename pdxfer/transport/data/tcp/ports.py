@@ -47,17 +47,18 @@ class DataPorts:
 def host_of_ucx_devices(control_host: str) -> str | None:
     """The address to which UCX_NET_DEVICES moves the data, as it did when UCX carried it.
 
-    That is of the first interface which it names, unless it also names the control connection's.
+    That is of the first interface that it names, unless the control connection may use one too.
     """
     control, interfaces = ip_of(control_host), psutil.net_if_addrs()
-    entries = [
-        entry
-        for name in os.environ.get("UCX_NET_DEVICES", "").split(",")
-        for entry in interfaces.get(name.strip(), ())
+    names = {name.strip(): None for name in os.environ.get("UCX_NET_DEVICES", "").split(",")}
+    named = [
+        ip_of(entry.address)
+        for name in names
+        for entry in interfaces.get(name, ())
         if entry.family in (socket.AF_INET, socket.AF_INET6)
     ]
-    named = [ip_of(entry.address) for entry in entries]
-    if control.is_loopback or control in named:
+    may_be_any = control.is_unspecified and len(names.keys() & interfaces.keys()) > 1
+    if control.is_loopback or control in named or may_be_any:
         return None
     usable = (ip for ip in named if not ip.is_loopback and not ip.is_link_local)
     return next(map(str, usable), None)
