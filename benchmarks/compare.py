@@ -21,7 +21,7 @@ def main() -> None:
     parser.add_argument("--workload", nargs="+", choices=[*WORKLOADS, "scales"], default=WORKLOADS)
     parser.add_argument("--row", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--beside", nargs="*", choices=OTHERS, default=OTHERS)
-    parser.add_argument("--runs", type=int, default=5, help="timed runs of each contender")
+    parser.add_argument("--runs", type=int, default=11, help="timed runs of each contender")
     parser.add_argument("--device", default="cpu", help="of the pools; a GPU needs --beside nixl")
     parser.add_argument("--json", type=Path, help="write every run here")
     parser.add_argument("--load", type=Path, help="report the runs in this file, and measure none")
