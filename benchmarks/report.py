@@ -126,7 +126,7 @@ def print_tables(results: dict) -> None:
 
 
 def draw_chart(results: dict, path: Path) -> None:
-    """A panel of bars for each row, and a line at its limit."""
+    """A panel of bars for each row, and over each workload the limit from its own turns."""
     from matplotlib import rcParams
     from matplotlib.figure import Figure
 
@@ -150,8 +150,9 @@ def draw_chart(results: dict, path: Path) -> None:
                 ratios = [_ratio(cell, name, *PEERS, digits=1) for cell in cells.values()]
                 axes.bar_label(bars, ratios, color=colors[name], fontsize=9)
         if _best(first, "limit"):
-            limit = median(_speed(_best(cell, "limit")) for cell in cells.values())
-            legend["limit"] = axes.axhline(limit, ls="--", lw=1, color="gray")
+            limits = [_speed(_best(cell, "limit")) for cell in cells.values()]
+            lefts, rights = ([at + edge for at in range(len(cells))] for edge in (-0.4, 0.4))
+            legend["limit"] = axes.hlines(limits, lefts, rights, ls="--", lw=1, color="gray")
         axes.set_title(ROWS[row].title, loc="left", fontsize=10, fontweight="bold")
         axes.set_xticks(range(len(cells)), list(cells))
         axes.set_ylabel("GB/s")
