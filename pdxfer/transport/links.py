@@ -21,11 +21,10 @@ from pdxfer.transport.data.probes import Probes
 from pdxfer.transport.data.rings import Rings
 from pdxfer.transport.data.tcp.connector import TcpConnector
 from pdxfer.transport.options import Options
-from pdxfer.transport.peer import Link, LinkT, Negotiated, Peer
+from pdxfer.transport.peer import AnyPeer, Link, LinkT, Negotiated, Peer
 
 log = logging.getLogger(__name__)
 
-AnyPeer = Peer[Any, Any]
 EngineLink = _ucx.Sender | _ucx.Receiver
 
 

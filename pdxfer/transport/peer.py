@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from pdxfer.errors import PdxferError
 from pdxfer.transport.control.addresses import Address
@@ -112,3 +112,6 @@ class Peer(Generic[LinkT, LegT]):
         link, self.link = self.link, None
         if link:
             self._dispose(link)
+
+
+AnyPeer = Peer[Any, Any]

@@ -4,7 +4,6 @@ import logging
 import socket
 import threading
 from collections.abc import Callable
-from typing import Any
 
 from pdxfer.errors import Overloaded, PdxferError, ProtocolError
 from pdxfer.transport.control.addresses import Address, interface_for, ip_of
@@ -13,12 +12,11 @@ from pdxfer.transport.data.tcp.dialler import DataDialler
 from pdxfer.transport.data.tcp.listener import DataListener, Invited
 from pdxfer.transport.data.tcp.ports import DataPorts, host_of_ucx_devices
 from pdxfer.transport.options import Options
-from pdxfer.transport.peer import Peer
+from pdxfer.transport.peer import AnyPeer
 from pdxfer.transport.wire.messages import Invitation
 
 log = logging.getLogger(__name__)
 
-AnyPeer = Peer[Any, Any]
 OnConnected = Callable[[list[socket.socket]], None]
 
 
